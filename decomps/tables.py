@@ -1,0 +1,35 @@
+"""Decomposition tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._ops import OpOverload
+
+from ..refs.semantics import ATEN, Semantics, require_semantics
+from .catalog import Ops, Overload, select
+
+
+def table(
+    ops: Ops | None = None, *, exclude: Ops = (), semantics: Semantics = ATEN
+) -> dict[OpOverload, Callable[..., Any]]:
+    """A fresh dict from functional aten overloads to code that traces to `refs.PRIMITIVES`.
+
+    `ops` and `exclude` take names, packets or overloads. A name brings its aliases, and
+    `"clamp"` brings `clamp_min` and `clamp_max`.
+    """
+    require_semantics(semantics)
+    return {o.functional: _decomposition(o, semantics) for o in select(ops, exclude)}
+
+
+def _decomposition(overload: Overload, semantics: Semantics) -> Callable[..., Any]:
+    ref = overload.entry.lowered or overload.entry.ref
+    names = [argument.name for argument in overload.functional._schema.arguments]
+
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        # aten calls its first argument `self`, and the refs, like torch, call it `input`.
+        if not args and names[0] in kwargs:
+            args = (kwargs.pop(names[0]),)
+        return ref(*args, **kwargs, semantics=semantics)
+
+    decomposition.__name__ = decomposition.__qualname__ = overload.entry.packets[0]
+    return decomposition

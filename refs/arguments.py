@@ -1,0 +1,72 @@
+"""Checks on arguments. They raise the exception types that aten raises."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .promotion import Operand
+
+_NUMBER_TYPES = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}(): expected a Tensor, not {type(value).__name__}")
+    if value.is_nested or value.layout != torch.strided:
+        layout = "nested" if value.is_nested else value.layout
+        raise NotImplementedError(f"{name}(): takes dense tensors, not {layout} ones")
+
+
+def require_dtype(name: str, dtype: torch.dtype, supported: Sequence[torch.dtype]) -> None:
+    if dtype not in supported:
+        raise NotImplementedError(f"{name}(): not implemented for {dtype}")
+
+
+def as_operand(name: str, value: object) -> Operand:
+    """A tensor or a Python number. NumPy's scalars become Python's."""
+    if isinstance(value, Tensor):
+        require_tensor(name, value)
+        return value
+    if isinstance(value, _NUMBER_TYPES):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Complex):
+        return float(value) if isinstance(value, numbers.Real) else complex(value)
+    raise TypeError(f"{name}(): expected a Tensor or a number, not {type(value).__name__}")
+
+
+def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
+    """The one device of the operands. A 0-d CPU tensor may stand beside any other."""
+    placed = [x.device for x in tensors if x.ndim > 0 or x.device.type != "cpu"]
+    for device in placed[1:]:
+        if device != placed[0]:
+            raise RuntimeError(
+                f"{name}(): expected all tensors to be on the same device, "
+                f"but found {placed[0]} and {device}"
+            )
+    return placed[0] if placed else tensors[0].device
+
+
+def wrap_dim(name: str, dim: int, ndim: int) -> int:
+    """`dim` counted from the front. A 0-d tensor takes 0 and -1."""
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"{name}(): a dim must be an int, not {type(dim).__name__}")
+    dim, count = operator.index(dim), max(ndim, 1)
+    if not -count <= dim < count:
+        raise IndexError(
+            f"{name}(): dimension out of range "
+            f"(expected to be in range of [{-count}, {count - 1}], but got {dim})"
+        )
+    return dim % count
+
+
+def wrap_dims(name: str, dim: int | Sequence[int], ndim: int) -> list[int]:
+    dims = [wrap_dim(name, d, ndim) for d in (dim if isinstance(dim, Sequence) else [dim])]
+    for d in dims:
+        if dims.count(d) > 1:
+            raise RuntimeError(f"{name}(): dim {d} appears multiple times in the list of dims")
+    return sorted(dims)

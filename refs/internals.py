@@ -1,0 +1,46 @@
+"""All that the refs need from torch's private and experimental APIs."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_symbolic(number: object) -> bool:
+    """Whether a tracer stands behind this number, so that reading it would specialize the graph."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(number, (int, float)):
+        # Dynamo presents its symbols as plain numbers.
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        return not has_static_value(number)
+    return isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes holds for certain. Adds no guard to a traced graph."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def require(condition: bool | torch.SymBool, message: str) -> None:
+    """Raise a RuntimeError unless `condition` holds: at run time, if it depends on data."""
+    torch._check(condition, lambda: message)
+
+
+def elementwise_dim_order(operands: Sequence[Tensor]) -> list[int]:
+    """The dimensions of aten's result for these equally shaped operands, outermost first."""
+    order, _ = compute_elementwise_output_logical_to_physical_perm(*operands, _skip_checks=True)
+    return order

@@ -1,0 +1,88 @@
+"""Where a result goes: its strides, `out=`, or back into the input."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .arguments import require_tensor
+from .internals import elementwise_dim_order, known
+from .promotion import kind
+
+
+def contiguous(result: Tensor) -> Tensor:
+    return result if _is_row_major(result) else result.clone(memory_format=torch.contiguous_format)
+
+
+def strided_like(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    """`result` with the strides that an elementwise aten kernel gives for these operands.
+
+    A formula's last step follows its own operands, which are masks and partial results.
+    """
+    shaped = [x for x in operands if x.ndim > 0]
+    if result.ndim < 2 or len(shaped) < 2 or all(_is_row_major(x) for x in shaped):
+        return result
+    order = elementwise_dim_order([x.expand(result.shape) for x in shaped])
+    physical = result.permute(order)
+    if _is_row_major(physical):
+        return result
+    return contiguous(physical).permute([order.index(dim) for dim in range(result.ndim)])
+
+
+def _is_row_major(x: Tensor) -> bool:
+    """`is_contiguous`, but False wherever deciding would put a guard on a symbolic size."""
+    expected = 1
+    for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
+        if not (known(size == 1) or known(stride == expected)):
+            return False
+        expected = expected * torch.sym_max(size, 1) if not known(size >= 1) else expected * size
+    return True
+
+
+def write_out(name: str, result: Tensor, out: Tensor | None, exact_dtype: bool = False) -> Tensor:
+    """Deliver `result` through `out=`, if one was given. Every check comes before the write."""
+    if out is None:
+        return result
+    require_tensor(name, out)
+    if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic "
+            "differentiation, but one of the arguments requires grad"
+        )
+    if exact_dtype and out.dtype != result.dtype:
+        raise RuntimeError(f"{name}(): out has dtype {out.dtype}, but expected {result.dtype}")
+    _require_destination(name, result, out)
+    if out.shape != result.shape:
+        if out.numel() != 0:
+            warnings.warn(
+                f"{name}(): An output with one or more elements was resized since it had shape "
+                f"{list(out.shape)}, which does not match the result's {list(result.shape)}",
+                stacklevel=4,
+            )
+        out.resize_(result.shape)
+        if out.stride() != result.stride():
+            out.as_strided_(result.shape, result.stride())
+    return out.copy_(result)
+
+
+def write_in_place(name: str, result: Tensor, input: Tensor) -> Tensor:
+    _require_destination(name, result, input)
+    if input.shape != result.shape:
+        raise RuntimeError(
+            f"{name}(): output with shape {list(input.shape)} "
+            f"doesn't match the broadcast shape {list(result.shape)}"
+        )
+    return input.copy_(result)
+
+
+def _require_destination(name: str, result: Tensor, destination: Tensor) -> None:
+    if kind(result.dtype) > kind(destination.dtype):
+        raise RuntimeError(
+            f"{name}(): result type {result.dtype} can't be cast to "
+            f"the desired output type {destination.dtype}"
+        )
+    if destination.device != result.device:
+        raise RuntimeError(
+            f"{name}(): the result is on {result.device}, but the output on {destination.device}"
+        )

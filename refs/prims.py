@@ -1,0 +1,114 @@
+"""The closed set of primitives that every ref is written in.
+
+Arithmetic, comparisons and `~` are spelled with Python's operators, and the rest is wrapped here.
+Some spellings trace to other ops and are avoided: `1 - x` gives `rsub`, and export keeps `&`, `|`,
+`.to` and `.real` as ops of their own.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_COMPUTE = (
+    *("add", "sub", "mul", "div", "neg", "reciprocal", "abs", "floor"),
+    *("sqrt", "exp", "log", "log1p"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "where"),
+    *("bitwise_and", "bitwise_or", "bitwise_not"),
+    *("sum", "amax"),
+)
+_VIEWS_AND_COPIES = (
+    *("alias", "detach", "expand", "permute", "select", "squeeze", "view_as_real"),
+    *("_to_copy", "clone", "constant_pad_nd"),
+)
+_CONSTANTS = ("full", "full_like")
+
+PRIMITIVES: frozenset[torch._ops.OpOverloadPacket] = frozenset(
+    getattr(torch.ops.aten, name) for name in (*_COMPUTE, *_VIEWS_AND_COPIES, *_CONSTANTS)
+)
+
+abs = torch.abs
+exp = torch.exp
+floor = torch.floor
+isinf = torch.isinf
+isnan = torch.isnan
+log = torch.log
+log1p = torch.log1p
+reciprocal = torch.reciprocal
+sqrt = torch.sqrt
+
+
+def constant(value: complex, like: Tensor) -> Tensor:
+    """A 0-d tensor with the dtype and device of `like`."""
+    return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def where(condition: Tensor, chosen: Tensor | complex, other: Tensor | complex) -> Tensor:
+    """Select by element. One branch may be a number, which takes the dtype of the other."""
+    if not isinstance(chosen, Tensor):
+        assert isinstance(other, Tensor)
+        chosen = constant(chosen, other)
+    elif not isinstance(other, Tensor):
+        other = constant(other, chosen)
+    return torch.where(condition, chosen, other)
+
+
+def all_of(mask: Tensor, *more: Tensor) -> Tensor:
+    for other in more:
+        mask = torch.bitwise_and(mask, other)
+    return mask
+
+
+def any_of(mask: Tensor, *more: Tensor) -> Tensor:
+    for other in more:
+        mask = torch.bitwise_or(mask, other)
+    return mask
+
+
+def has_bit(x: Tensor, bit: int) -> Tensor:
+    return torch.bitwise_and(x, 1 << bit) != 0
+
+
+def isfinite(x: Tensor) -> Tensor:
+    return abs(x) < math.inf
+
+
+def signbit(x: Tensor) -> Tensor:
+    """True for negative numbers and for -0, whose reciprocal is -inf."""
+    return any_of(x < 0, reciprocal(x) < 0)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    converted: Tensor = torch.ops.aten._to_copy.default(x, dtype=dtype)
+    return converted
+
+
+def real(x: Tensor) -> Tensor:
+    # The copy resolves a lazy conjugate, which has no real view.
+    return torch.view_as_real(x.clone()).select(-1, 0)
+
+
+def frozen(x: Tensor) -> Tensor:
+    """`x` as a constant, for accuracy alone.
+
+    Export turns `detach` into `alias`, so a formula must have the same derivatives without it.
+    """
+    return x.detach()
+
+
+def sum(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """The sum over `dims`, which are kept with length 1."""
+    return torch.sum(x, list(dims), keepdim=True)
+
+
+def amax(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """The maximum over `dims`, which are kept with length 1. Ties share the gradient equally."""
+    return torch.amax(x, list(dims), keepdim=True)
+
+
+def pad(x: Tensor, dim: int, before: int, value: float) -> Tensor:
+    """Put `before` copies of `value` at the start of the non-negative dimension `dim`."""
+    return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [before, 0], value)

@@ -1,0 +1,63 @@
+"""The decorator that makes an op over dimensions out of a formula."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import outputs, prims, promotion
+from .arguments import require_dtype, require_tensor, wrap_dims
+from .semantics import Semantics, require_semantics
+
+Formula = Callable[[Tensor, list[int], Semantics], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class rowwise:
+    """Declares all of an op over dimensions but its mathematics.
+
+    The formula is called as `formula(x, dims, semantics)`, with `x` in the dtype that arithmetic
+    runs in and `dims` sorted and non-negative. It keeps every dimension.
+    """
+
+    dtypes: Sequence[torch.dtype]
+    """The result dtypes that aten has a kernel for."""
+    integers_to_float: bool = False
+    exact_out_dtype: bool = False
+
+    def __call__(self, formula: Formula) -> "RowwiseOp":
+        return RowwiseOp(self, formula)
+
+
+@dataclass(frozen=True)
+class RowwiseOp:
+    rules: rowwise
+    formula: Formula
+
+    def __call__(
+        self,
+        name: str,
+        input: Tensor,
+        dim: int | Sequence[int],
+        semantics: Semantics,
+        out: Tensor | None = None,
+        *,
+        keepdim: bool = True,
+    ) -> Tensor:
+        require_semantics(semantics)
+        require_tensor(name, input)
+        if not isinstance(keepdim, bool):
+            raise TypeError(f"{name}(): keepdim must be a bool, not {type(keepdim).__name__}")
+        dims = wrap_dims(name, dim, input.ndim)
+        if not dims and not keepdim and input.ndim > 0 and input.numel() > 0:
+            raise RuntimeError(f"{name}(): an empty list of dims needs keepdim=True")
+        dims = dims or list(range(input.ndim))
+        dtype = promotion.floating(input.dtype) if self.rules.integers_to_float else input.dtype
+        require_dtype(name, dtype, self.rules.dtypes)
+
+        result = self.formula(prims.cast(input, promotion.widened(dtype)), dims, semantics)
+        if not keepdim and input.ndim > 0:
+            result = result.squeeze(dims)
+        result = outputs.contiguous(prims.cast(result, dtype))
+        return outputs.write_out(name, result, out, self.rules.exact_out_dtype)
