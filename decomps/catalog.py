@@ -9,6 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
 from .. import refs
+from ..refs.clamps import unchecked_hardtanh
+from . import adapters, backwards
 from .internals import dispatched_overloads
 from .pow_lowering import lowered_pow
 
@@ -21,7 +23,7 @@ Ops = OpName | Iterable[OpName]
 
 @dataclass(frozen=True)
 class Entry:
-    """One op: the names of its aten packets, its own first, and the code that stands for them."""
+    """One op: its name, then its other aten packets, and the code that stands for them."""
 
     packets: tuple[str, ...]
     ref: Ref
@@ -45,6 +47,35 @@ ENTRIES = (
     Entry(("logsumexp", "special_logsumexp"), refs.logsumexp),
     Entry(("pow",), refs.pow, lowered=lowered_pow),
     Entry(("square",), _squaring(refs.pow), part_of="pow"),
+    Entry(("softmax", "special_softmax"), refs.softmax),
+    Entry(("_softmax",), adapters.softmax, part_of="softmax"),
+    Entry(("_safe_softmax",), adapters.safe_softmax, part_of="softmax"),
+    Entry(("_softmax_backward_data",), backwards.softmax, part_of="softmax"),
+    Entry(("log_softmax", "special_log_softmax"), refs.log_softmax),
+    Entry(("_log_softmax",), adapters.log_softmax, part_of="log_softmax"),
+    Entry(("_log_softmax_backward_data",), backwards.log_softmax, part_of="log_softmax"),
+    Entry(("logaddexp",), refs.logaddexp),
+    Entry(("logaddexp2",), refs.logaddexp2),
+    Entry(("logcumsumexp", "_logcumsumexp"), refs.logcumsumexp),
+    Entry(("logsigmoid", "log_sigmoid"), refs.logsigmoid),
+    Entry(("log_sigmoid_forward",), adapters.log_sigmoid_forward, part_of="logsigmoid"),
+    Entry(("log_sigmoid_backward",), backwards.log_sigmoid, part_of="logsigmoid"),
+    Entry(("sigmoid", "special_expit"), refs.sigmoid),
+    Entry(("sigmoid_backward",), backwards.sigmoid, part_of="sigmoid"),
+    Entry(("softplus",), refs.softplus),
+    Entry(("softplus_backward",), backwards.softplus, part_of="softplus"),
+    Entry(("xlogy", "special_xlogy"), refs.xlogy),
+    Entry(("xlog1py", "special_xlog1py"), refs.xlog1py),
+    Entry(("entr", "special_entr"), refs.entr),
+    Entry(("maximum",), refs.maximum),
+    Entry(("minimum",), refs.minimum),
+    Entry(("relu",), refs.relu),
+    Entry(("threshold_backward",), backwards.threshold, part_of="relu"),
+    Entry(("hardtanh",), unchecked_hardtanh),
+    Entry(("relu6",), adapters.relu6, part_of="hardtanh"),
+    Entry(("hardtanh_backward",), backwards.hardtanh, part_of="hardtanh"),
+    Entry(("nan_to_num",), refs.nan_to_num),
+    Entry(("exponential",), adapters.exponential),
 )
 
 
@@ -85,7 +116,7 @@ def _resolve(ops: Ops) -> set[Overload]:
     for op in [ops] if single else ops:  # type: ignore[union-attr]
         matches = _matches(op)
         if not matches:
-            names = ", ".join(sorted(entry.packets[0] for entry in ENTRIES))
+            names = ", ".join(sorted(e.packets[0] for e in ENTRIES if e.part_of is None))
             raise ValueError(f"primrefs has no decomposition for {op!r}; choose from {names}")
         resolved.update(matches)
     return resolved

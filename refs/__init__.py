@@ -1,23 +1,59 @@
 """Reference ops with torch's names and arguments, and stated behaviour at every edge."""
 
-from .clamps import clamp, clamp_, clamp_max, clamp_max_, clamp_min, clamp_min_
-from .logsums import logsumexp
+from .clamps import clamp, clamp_, clamp_max, clamp_max_, clamp_min, clamp_min_, hardtanh, hardtanh_
+from .entropies import entr, xlog1py, xlogy, xlogy_
+from .gradients import apply_where, clip_grad, replace_grad, straight_through, zero_nan_grad
+from .logistic import logsigmoid, sigmoid, sigmoid_, softplus
+from .logsums import logaddexp, logaddexp2, logsumexp
+from .noise import exponential_like, gumbel_like, gumbel_softmax
 from .powers import pow, pow_
 from .prims import PRIMITIVES
+from .scans import logcumsumexp
+from .selections import maximum, minimum, nan_to_num, nan_to_num_, relu, relu_
 from .semantics import ATEN, STABLE, Semantics
+from .softmaxes import log_softmax, softmax
 
 __all__ = [
     "ATEN",
     "PRIMITIVES",
     "STABLE",
     "Semantics",
+    "apply_where",
     "clamp",
     "clamp_",
     "clamp_max",
     "clamp_max_",
     "clamp_min",
     "clamp_min_",
+    "clip_grad",
+    "entr",
+    "exponential_like",
+    "gumbel_like",
+    "gumbel_softmax",
+    "hardtanh",
+    "hardtanh_",
+    "log_softmax",
+    "logaddexp",
+    "logaddexp2",
+    "logcumsumexp",
+    "logsigmoid",
     "logsumexp",
+    "maximum",
+    "minimum",
+    "nan_to_num",
+    "nan_to_num_",
     "pow",
     "pow_",
+    "relu",
+    "relu_",
+    "replace_grad",
+    "sigmoid",
+    "sigmoid_",
+    "softmax",
+    "softplus",
+    "straight_through",
+    "xlog1py",
+    "xlogy",
+    "xlogy_",
+    "zero_nan_grad",
 ]

@@ -15,7 +15,10 @@ _NUMBER_TYPES = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.S
 def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}(): expected a Tensor, not {type(value).__name__}")
-    if value.is_nested or value.layout != torch.strided:
+    # Dynamo takes no sparse tensors, and forbids this question inside a custom backward.
+    if value.is_nested or (
+        not torch.compiler.is_dynamo_compiling() and value.layout != torch.strided
+    ):
         layout = "nested" if value.is_nested else value.layout
         raise NotImplementedError(f"{name}(): takes dense tensors, not {layout} ones")
 
@@ -39,6 +42,15 @@ def as_operand(name: str, value: object) -> Operand:
     raise TypeError(f"{name}(): expected a Tensor or a number, not {type(value).__name__}")
 
 
+def as_real_number(name: str, value: object) -> float:
+    """A parameter that takes no part in promotion. It may be symbolic."""
+    if not isinstance(value, (Tensor, complex)) and isinstance(
+        value, (numbers.Real, *_NUMBER_TYPES)
+    ):
+        return as_operand(name, value)  # type: ignore[return-value]
+    raise TypeError(f"{name}(): expected a real number, not {type(value).__name__}")
+
+
 def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
     """The one device of the operands. A 0-d CPU tensor may stand beside any other."""
     placed = [x.device for x in tensors if x.ndim > 0 or x.device.type != "cpu"]
@@ -51,20 +63,20 @@ def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
     return placed[0] if placed else tensors[0].device
 
 
-def wrap_dim(name: str, dim: int, ndim: int) -> int:
+def wrap_dim(name: str, dim: object, ndim: int) -> int:
     """`dim` counted from the front. A 0-d tensor takes 0 and -1."""
     if isinstance(dim, bool) or not hasattr(dim, "__index__"):
         raise TypeError(f"{name}(): a dim must be an int, not {type(dim).__name__}")
-    dim, count = operator.index(dim), max(ndim, 1)
-    if not -count <= dim < count:
+    index, count = operator.index(dim), max(ndim, 1)
+    if not -count <= index < count:
         raise IndexError(
             f"{name}(): dimension out of range "
-            f"(expected to be in range of [{-count}, {count - 1}], but got {dim})"
+            f"(expected to be in range of [{-count}, {count - 1}], but got {index})"
         )
-    return dim % count
+    return index % count
 
 
-def wrap_dims(name: str, dim: int | Sequence[int], ndim: int) -> list[int]:
+def wrap_dims(name: str, dim: object, ndim: int) -> list[int]:
     dims = [wrap_dim(name, d, ndim) for d in (dim if isinstance(dim, Sequence) else [dim])]
     for d in dims:
         if dims.count(d) > 1:

@@ -1,5 +1,6 @@
-"""clamp_min, clamp_max and clamp."""
+"""clamp_min, clamp_max, clamp and hardtanh."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from . import probe, promotion
+from .arguments import as_real_number, require_tensor
 from .elementwise import Call, elementwise
+from .internals import is_symbolic, known, require
 from .prims import any_of, isnan, where
 from .promotion import BOOL, FLOATS, INTEGERS, Operand
-from .semantics import STABLE, Semantics
+from .semantics import STABLE, Semantics, require_semantics
 from .ties import constant_at_tie, shared
 
 Beyond = Callable[[Tensor, Tensor], Tensor]
@@ -124,3 +127,59 @@ def clamp_min_(input: Tensor, min: Operand, *, semantics: Semantics = STABLE) ->
 def clamp_max_(input: Tensor, max: Operand, *, semantics: Semantics = STABLE) -> Tensor:
     """`clamp_max`, in place."""
     return _clamp.in_place("clamp_max_", (input, max), semantics, sides=[_ABOVE])
+
+
+def _hardtanh_call(
+    name: str, input: Tensor, limits: Sequence[float], semantics: Semantics
+) -> tuple[str, list[Operand], Semantics]:
+    """hardtanh is the clamp that keeps its input's dtype and has no gradient at its corners."""
+    require_tensor(name, input)
+    require_semantics(semantics)
+    bounds: list[Operand] = [as_real_number(name, limit) for limit in limits]
+    if input.dtype == torch.bool:
+        raise NotImplementedError(f"{name}(): not implemented for {input.dtype}")
+    if not input.dtype.is_floating_point:
+        bounds = [_truncated(name, bound, input.dtype, semantics) for bound in limits]
+    return name, [input, *bounds], dataclasses.replace(semantics, clamp_tie="min_norm")
+
+
+def _truncated(name: str, bound: float, dtype: torch.dtype, semantics: Semantics) -> Operand:
+    if not is_symbolic(bound) and not abs(bound) < math.inf:
+        if bound != bound or not semantics._stable:
+            raise RuntimeError(f"{name}(): the limit {bound} cannot be converted to {dtype}")
+        return 2**64 if bound > 0 else -(2**64)
+    whole: int = torch.sym_int(bound)
+    if dtype == torch.uint8 and not semantics._stable:
+        require(whole >= 0, f"{name}(): an unsigned type takes no negative limits")
+    return whole
+
+
+def unchecked_hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, *, semantics: Semantics
+) -> Tensor:
+    """aten's own hardtanh, which lets the limits cross."""
+    call = _hardtanh_call("hardtanh", input, (min_val, max_val), semantics)
+    return _clamp(*call, sides=[_BELOW, _ABOVE])
+
+
+def hardtanh(
+    input: Tensor,
+    min_val: float = -1.0,
+    max_val: float = 1.0,
+    inplace: bool = False,
+    *,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`input` clamped to two numbers, in its own dtype. The gradient at both corners is 0."""
+    if known(as_real_number("hardtanh", min_val) > as_real_number("hardtanh", max_val)):
+        raise ValueError("hardtanh(): min_val cannot be greater than max_val")
+    form = hardtanh_ if inplace else unchecked_hardtanh
+    return form(input, min_val, max_val, semantics=semantics)
+
+
+def hardtanh_(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, *, semantics: Semantics = STABLE
+) -> Tensor:
+    """`hardtanh`, in place."""
+    call = _hardtanh_call("hardtanh_", input, (min_val, max_val), semantics)
+    return _clamp.in_place(*call, sides=[_BELOW, _ABOVE])

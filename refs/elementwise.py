@@ -55,6 +55,7 @@ class elementwise:
     integers_to_float: bool = False
     selects: bool = False
     """The formula only picks among its operands, so half types need no float32."""
+    takes_numbers: bool = True
     takes_number_first: bool = False
     scalars_together: bool = False
     """After the input, aten takes all tensors or all numbers. Beside a number, torch reads a
@@ -103,6 +104,8 @@ class ElementwiseOp:
         operands = [as_operand(name, x) for x in given]
         number_first = self.rules.takes_number_first and not isinstance(operands[0], Tensor)
         require_tensor(name, operands[1 if number_first else 0])
+        for operand in () if self.rules.takes_numbers else operands:
+            require_tensor(name, operand)
         is_number = [not isinstance(x, Tensor) for x in operands]
         if self.rules.scalars_together and any(is_number):
             is_number[1:] = [_reads_as_number(x) for x in operands[1:]]
@@ -126,6 +129,8 @@ class ElementwiseOp:
         result = prims.cast(self.formula(call, *operands, **parameters), call.dtype)
         if self.rules.contiguous(call):
             return outputs.contiguous(result)
+        if len([x for x in tensors if x.ndim > 0]) < 2:
+            return result
         if device.type == "cpu":
             # CPU kernels copy an operand of another dtype first, and follow the copy's strides.
             tensors = [

@@ -44,3 +44,13 @@ def elementwise_dim_order(operands: Sequence[Tensor]) -> list[int]:
     """The dimensions of aten's result for these equally shaped operands, outermost first."""
     order, _ = compute_elementwise_output_logical_to_physical_perm(*operands, _skip_checks=True)
     return order
+
+
+def require_all(condition: Tensor, message: str) -> None:
+    """Raise a RuntimeError unless every element is true, without the host reading the tensor."""
+    torch._assert_async(condition.all(), message)
+
+
+def compiling_a_gradient_transform() -> bool:
+    """Whether Dynamo is tracing inside a `torch.func` transform."""
+    return torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()

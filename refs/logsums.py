@@ -1,16 +1,21 @@
 """Sums in log space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from . import prims
-from .prims import exp, frozen, isfinite, isinf, log, log1p, where
+from .elementwise import Call, elementwise
+from .prims import all_of, exp, floor, frozen, isfinite, isinf, log, log1p, where
 from .promotion import COMPLEX, FLOATS
 from .rowwise import rowwise
 from .semantics import STABLE, Semantics
 from .shifting import row_maximum, shift_by_maximum
+
+_LN2 = math.log(2)
+_LN2_HEAD = 2839 / 4096  # so short that its product with an exponent is exact in float32
+_LN2_TAIL = 3.1946184945309415e-05
 
 
 @rowwise(dtypes=FLOATS + COMPLEX, integers_to_float=True)
@@ -46,3 +51,44 @@ def logsumexp(
     A term of -inf gets a gradient of 0, even if the whole row is -inf. Terms of +inf share it.
     """
     return _logsumexp("logsumexp", input, dim, semantics, out, keepdim=keepdim)
+
+
+def _add_in_log_space(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tensor]) -> Tensor:
+    """The larger operand plus `correction` of the gap, which is never positive."""
+    size_a, size_b = (prims.real(x) if x.is_complex() else x for x in (a, b))
+    high, low = where(size_a >= size_b, a, b), where(size_a >= size_b, b, a)
+    # Two equal infinities have no gap. As in logsumexp, +inf share the gradient and -inf get none.
+    infinite = all_of(size_a == size_b, isinf(size_a))
+    limit = where(size_a > 0, (a + b) * 0.5, -math.inf)
+    return where(infinite, limit, high + correction(where(infinite, 0, low - high)))
+
+
+@elementwise(dtypes=FLOATS + COMPLEX, takes_numbers=False)
+def _logaddexp(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return _add_in_log_space(a, b, lambda gap: log1p(exp(gap)))
+
+
+def logaddexp(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`log(exp(input) + exp(other))`, with the edges of `logsumexp`."""
+    return _logaddexp("logaddexp", (input, other), semantics, out)
+
+
+@elementwise(dtypes=FLOATS, takes_numbers=False)
+def _logaddexp2(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return _add_in_log_space(a, b, lambda gap: log1p(_exp2(gap)) / _LN2)
+
+
+def _exp2(x: Tensor) -> Tensor:
+    """`2**x` for `x <= 0`. `exp(x * log(2))` would magnify the product's rounding by `abs(x)`."""
+    x = where(x < -2000, -2000, x)
+    whole = floor(x + 0.5)
+    return exp(whole * _LN2_HEAD) * exp(whole * _LN2_TAIL + (x - whole) * _LN2)
+
+
+def logaddexp2(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`log2(2**input + 2**other)`, with the edges of `logsumexp`."""
+    return _logaddexp2("logaddexp2", (input, other), semantics, out)

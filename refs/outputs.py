@@ -21,7 +21,7 @@ def strided_like(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
     A formula's last step follows its own operands, which are masks and partial results.
     """
     shaped = [x for x in operands if x.ndim > 0]
-    if result.ndim < 2 or len(shaped) < 2 or all(_is_row_major(x) for x in shaped):
+    if result.ndim < 2 or all(_is_row_major(x) for x in [*shaped, result]):
         return result
     order = elementwise_dim_order([x.expand(result.shape) for x in shaped])
     physical = result.permute(order)

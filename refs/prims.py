@@ -16,13 +16,14 @@ _COMPUTE = (
     *("sqrt", "exp", "log", "log1p"),
     *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "where"),
     *("bitwise_and", "bitwise_or", "bitwise_not"),
-    *("sum", "amax"),
+    *("sum", "amax", "rand"),
 )
 _VIEWS_AND_COPIES = (
-    *("alias", "detach", "expand", "permute", "select", "squeeze", "view_as_real"),
-    *("_to_copy", "clone", "constant_pad_nd"),
+    *("alias", "detach", "expand", "permute", "select", "slice", "squeeze", "view"),
+    *("view_as_complex", "view_as_real"),
+    *("_to_copy", "clone", "constant_pad_nd", "gather"),
 )
-_CONSTANTS = ("full", "full_like")
+_CONSTANTS = ("arange", "full", "full_like")
 
 PRIMITIVES: frozenset[torch._ops.OpOverloadPacket] = frozenset(
     getattr(torch.ops.aten, name) for name in (*_COMPUTE, *_VIEWS_AND_COPIES, *_CONSTANTS)
@@ -86,9 +87,22 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return converted
 
 
-def real(x: Tensor) -> Tensor:
+def parts(x: Tensor) -> Tensor:
+    """The real and imaginary parts of `x`, along a new last dimension."""
     # The copy resolves a lazy conjugate, which has no real view.
-    return torch.view_as_real(x.clone()).select(-1, 0)
+    return torch.view_as_real(x.clone())
+
+
+def from_parts(x: Tensor) -> Tensor:
+    return torch.view_as_complex(x).clone()
+
+
+def real(x: Tensor) -> Tensor:
+    return parts(x).select(-1, 0)
+
+
+def imag(x: Tensor) -> Tensor:
+    return parts(x).select(-1, 1)
 
 
 def frozen(x: Tensor) -> Tensor:
@@ -112,3 +126,29 @@ def amax(x: Tensor, dims: Sequence[int]) -> Tensor:
 def pad(x: Tensor, dim: int, before: int, value: float) -> Tensor:
     """Put `before` copies of `value` at the start of the non-negative dimension `dim`."""
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [before, 0], value)
+
+
+def first(x: Tensor, dim: int, count: int) -> Tensor:
+    """The first `count` elements along `dim`."""
+    head: Tensor = torch.ops.aten.slice.Tensor(x, dim, 0, count)
+    return head
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    """0, 1, 2, ... along the non-negative dimension `dim`, shaped to broadcast against `x`."""
+    return torch.arange(0, x.shape[dim], 1, device=x.device).view(
+        [x.shape[dim]] + [1] * (x.ndim - 1 - dim)
+    )
+
+
+def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The elements at `index` along `dim`, for an index that broadcasts against `x`."""
+    return torch.gather(x, dim, index.expand(x.shape))
+
+
+def uniform(like: Tensor, dtype: torch.dtype, generator: torch.Generator | None) -> Tensor:
+    """Draws from [0, 1]. Which of the two ends can occur depends on the generator."""
+    if generator is None:
+        # Naming the argument at all picks an overload that compilers do not take.
+        return torch.rand(like.shape, dtype=dtype, device=like.device)
+    return torch.rand(like.shape, dtype=dtype, device=like.device, generator=generator)

@@ -14,6 +14,7 @@ Operand = Tensor | Number
 
 BOOL = (torch.bool,)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
@@ -97,7 +98,11 @@ def require_fit(number: Number, dtype: torch.dtype) -> None:
 
 
 def convert(
-    operand: Operand, dtype: torch.dtype, via: torch.dtype, device: torch.device, saturate: bool
+    operand: Operand,
+    dtype: torch.dtype,
+    via: torch.dtype,
+    device: torch.device,
+    saturate: bool = False,
 ) -> Tensor:
     """`operand` as a tensor of `dtype` on `device`, after rounding it to the dtype `via`.
 

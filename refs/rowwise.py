@@ -24,6 +24,7 @@ class rowwise:
     dtypes: Sequence[torch.dtype]
     """The result dtypes that aten has a kernel for."""
     integers_to_float: bool = False
+    one_dim: bool = False
     exact_out_dtype: bool = False
 
     def __call__(self, formula: Formula) -> "RowwiseOp":
@@ -49,7 +50,7 @@ class RowwiseOp:
         require_tensor(name, input)
         if not isinstance(keepdim, bool):
             raise TypeError(f"{name}(): keepdim must be a bool, not {type(keepdim).__name__}")
-        dims = wrap_dims(name, dim, input.ndim)
+        dims = wrap_dims(name, [dim] if self.rules.one_dim else dim, input.ndim)
         if not dims and not keepdim and input.ndim > 0 and input.numel() > 0:
             raise RuntimeError(f"{name}(): an empty list of dims needs keepdim=True")
         dims = dims or list(range(input.ndim))

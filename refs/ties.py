@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .prims import isinf, reciprocal, where
+from .prims import floor, isinf, where
 
 
 def shared(a: Tensor, b: Tensor) -> Tensor:
@@ -13,5 +13,6 @@ def shared(a: Tensor, b: Tensor) -> Tensor:
 
 
 def constant_at_tie(a: Tensor, constant: Tensor) -> Tensor:
-    """Where `a == constant`: exactly `a`, with no gradient. Only a zero's sign can differ."""
-    return where(reciprocal(a) == reciprocal(constant), constant, -constant)
+    """Where `a == constant`: exactly `a`, with no gradient."""
+    # Only a zero's sign can differ. `floor` keeps that, and has no slope.
+    return where(constant == 0, floor(a), constant)

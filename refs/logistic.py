@@ -1,0 +1,81 @@
+"""sigmoid, logsigmoid and softplus. Each takes `exp` of a number that is never positive."""
+
+import math
+
+from torch import Tensor
+
+from . import prims, promotion
+from .arguments import as_real_number
+from .elementwise import Call, elementwise
+from .internals import is_symbolic
+from .prims import exp, log1p, where
+from .promotion import COMPLEX, FLOATS, Number
+from .semantics import STABLE, Semantics
+
+
+def _fold(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Where `x` is negative, and `exp(-abs(x))`. `abs` itself would have a slope of 0 at 0."""
+    negative = (prims.real(x) if x.is_complex() else x) < 0
+    return negative, exp(where(negative, x, -x))
+
+
+def logistic(x: Tensor) -> Tensor:
+    negative, tail = _fold(x)
+    return where(negative, tail, 1) / (tail + 1)
+
+
+@elementwise(dtypes=FLOATS + COMPLEX, integers_to_float=True)
+def _sigmoid(call: Call, x: Tensor) -> Tensor:
+    return logistic(x)
+
+
+def sigmoid(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """`1 / (1 + exp(-input))`. Value and gradient are accurate in both tails."""
+    return _sigmoid("sigmoid", (input,), semantics, out)
+
+
+def sigmoid_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`sigmoid`, in place."""
+    return _sigmoid.in_place("sigmoid_", (input,), semantics)
+
+
+@elementwise(dtypes=FLOATS, contiguous=lambda call: True, exact_out_dtype=lambda call: True)
+def _logsigmoid(call: Call, x: Tensor) -> Tensor:
+    negative, tail = _fold(x)
+    return where(negative, x, 0) - log1p(tail)
+
+
+def logsigmoid(
+    input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`log(sigmoid(input))`. The gradient at -inf is its limit, 1."""
+    return _logsigmoid("logsigmoid", (input,), semantics, out)
+
+
+@elementwise(dtypes=FLOATS, exact_out_dtype=lambda call: True)
+def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tensor:
+    beta, threshold = as_real_number(call.name, beta), as_real_number(call.name, threshold)
+    promotion.require_fit(beta, x.dtype)
+    promotion.require_fit(threshold, x.dtype)
+    scale, limit = (promotion.convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
+    scaled = x * scale
+    if not is_symbolic(beta) and beta == 0:
+        # The limit is log(2) / beta + x / 2.
+        return where(scaled > limit, x, scaled + x * 0.5 + math.inf)
+    negative, tail = _fold(scaled)
+    return where(scaled > limit, x, where(negative, 0, x) + log1p(tail) / scale)
+
+
+def softplus(
+    input: Tensor,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`.
+
+    Nothing overflows on the way, so `threshold=math.inf` gives the smooth function everywhere.
+    """
+    return _softplus("softplus", (input,), semantics, out, beta=beta, threshold=threshold)

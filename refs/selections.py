@@ -1,0 +1,118 @@
+"""Clamp's relatives: maximum, minimum, relu and nan_to_num."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import prims, promotion
+from .arguments import as_real_number
+from .elementwise import Call, elementwise
+from .prims import any_of, isnan, where
+from .promotion import BOOL, COMPLEX, FLOATS, INTEGERS, WIDE_UNSIGNED, Number
+from .semantics import STABLE, Semantics
+from .ties import constant_at_tie, shared
+
+
+@elementwise(
+    dtypes=BOOL + INTEGERS + FLOATS,
+    selects=True,
+    takes_numbers=False,
+    saturates=lambda call: call.semantics._stable,
+)
+def _extremum(call: Call, a: Tensor, b: Tensor, *, larger: bool) -> Tensor:
+    result = where(a > b if larger else a < b, a, b)
+    if not call.dtype.is_floating_point:
+        return result
+    # Of two zeros, a sum prefers +0 and a negated sum of negations prefers -0.
+    zero = (a + b if larger else -(-a - b)) * 0.5
+    result = where(a == b, where(a == 0, zero, shared(a, b)), result)
+    return where(any_of(isnan(a), isnan(b)), math.nan, result)
+
+
+def maximum(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The larger operand, or NaN if either is. +0 is above -0. A tie splits the gradient."""
+    return _extremum("maximum", (input, other), semantics, out, larger=True)
+
+
+def minimum(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The smaller operand, or NaN if either is. -0 is below +0. A tie splits the gradient."""
+    return _extremum("minimum", (input, other), semantics, out, larger=False)
+
+
+@elementwise(dtypes=INTEGERS + FLOATS, selects=True)
+def _relu(call: Call, x: Tensor) -> Tensor:
+    zero = prims.constant(0, x)
+    result = where(x < 0, zero, x)
+    return where(x == 0, constant_at_tie(x, zero), result) if x.is_floating_point() else result
+
+
+def relu(input: Tensor, inplace: bool = False, *, semantics: Semantics = STABLE) -> Tensor:
+    """0 where `input < 0`, and `input` elsewhere. The gradient at the corner is 0."""
+    return relu_(input, semantics=semantics) if inplace else _relu("relu", (input,), semantics)
+
+
+def relu_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`relu`, in place."""
+    return _relu.in_place("relu_", (input,), semantics)
+
+
+@elementwise(
+    dtypes=BOOL + INTEGERS + WIDE_UNSIGNED + FLOATS + COMPLEX,
+    selects=True,
+    exact_out_dtype=lambda call: True,
+)
+def _nan_to_num(call: Call, x: Tensor, *, values: tuple[Number | None, ...]) -> Tensor:
+    if x.is_complex():
+        return prims.from_parts(_replace_non_finite(prims.parts(x), *values))
+    return _replace_non_finite(x, *values) if x.is_floating_point() else x.clone()
+
+
+def _replace_non_finite(
+    x: Tensor,
+    nan: Number | None = None,
+    posinf: Number | None = None,
+    neginf: Number | None = None,
+) -> Tensor:
+    largest = torch.finfo(x.dtype).max
+    result = x
+    for found, value, default in (
+        (isnan(x), nan, 0.0),
+        (x == math.inf, posinf, largest),
+        (x == -math.inf, neginf, -largest),
+    ):
+        number = default if value is None else as_real_number("nan_to_num", value)
+        result = where(found, promotion.convert(number, x.dtype, x.dtype, x.device), result)
+    return result
+
+
+def nan_to_num(
+    input: Tensor,
+    nan: float | None = 0.0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`input` with NaN and infinities replaced, by default with 0 and the largest finite numbers.
+
+    A replaced element gets a gradient of exactly 0, whatever arrives from upstream.
+    """
+    return _nan_to_num("nan_to_num", (input,), semantics, out, values=(nan, posinf, neginf))
+
+
+def nan_to_num_(
+    input: Tensor,
+    nan: float | None = 0.0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+    *,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`nan_to_num`, in place."""
+    return _nan_to_num.in_place("nan_to_num_", (input,), semantics, values=(nan, posinf, neginf))
