@@ -5,13 +5,18 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: check test lint docs
+.PHONY: check test test-models lint docs
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+# Downloads two pretrained models from the Hugging Face hub, about 600 MB.
+test-models: $(INSTALLED)
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[models]"
+	$(BIN)/pytest -m models tests/integration $(ARGS)
 
 # mypy finds a package by its folder's name, so it gets a link called primrefs.
 lint: $(INSTALLED)
@@ -27,5 +32,5 @@ docs: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[test,lint,onnx]"
 	touch $@

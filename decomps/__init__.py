@@ -1,6 +1,8 @@
 """The refs as decompositions. Importing this package registers nothing."""
 
+from .backends import backend
+from .eager import use
 from .registration import register
 from .tables import table
 
-__all__ = ["register", "table"]
+__all__ = ["backend", "register", "table", "use"]

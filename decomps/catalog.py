@@ -32,6 +32,11 @@ class Entry:
     part_of: str | None = None
     """Another op whose name selects this one too."""
 
+    @property
+    def is_backward(self) -> bool:
+        """Only torch's own gradient formulas call this op."""
+        return "_backward" in self.packets[0]
+
 
 def _squaring(pow: Ref) -> Ref:
     def square(input: Tensor, *, semantics: refs.Semantics) -> Any:
@@ -81,10 +86,11 @@ ENTRIES = (
 
 @dataclass(frozen=True)
 class Overload:
-    """A functional aten overload, with its in-place twin if it has one."""
+    """A functional aten overload, with its in-place and `out=` twins if it has them."""
 
     functional: OpOverload
     in_place: OpOverload | None
+    out: OpOverload | None
     entry: Entry
 
 
@@ -94,8 +100,10 @@ def _overloads() -> tuple[Overload, ...]:
     for entry in ENTRIES:
         for packet in entry.packets:
             in_place = {_argument_types(op): op for op in dispatched_overloads(packet + "_")}
+            out = {_argument_types(op)[:-1]: op for op in dispatched_overloads(packet, outputs=1)}
             for op in dispatched_overloads(packet):
-                found.append(Overload(op, in_place.get(_argument_types(op)), entry))
+                types = _argument_types(op)
+                found.append(Overload(op, in_place.get(types), out.get(types), entry))
     return tuple(found)
 
 

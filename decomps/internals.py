@@ -8,15 +8,16 @@ import torch
 from torch._ops import OpOverload
 
 
-def dispatched_overloads(name: str) -> list[OpOverload]:
-    """The overloads of an aten packet, less `out=` forms and those that only TorchScript has."""
+def dispatched_overloads(name: str, outputs: int = 0) -> list[OpOverload]:
+    """The overloads of an aten packet with so many `out=` arguments, less TorchScript's own."""
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return [
         op
         for op in overloads
         if torch._C._dispatch_has_kernel(op.name())
-        and not any(a.is_out or "str" in str(a.type) for a in op._schema.arguments)
+        and sum(a.is_out for a in op._schema.arguments) == outputs
+        and not any("str" in str(a.type) for a in op._schema.arguments)
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from ..refs.semantics import ATEN, Semantics, require_semantics
-from .catalog import Ops, Overload, select
+from .catalog import Ops, Overload, Ref, select
 
 
 def table(
@@ -18,11 +18,14 @@ def table(
     `"clamp"` brings `clamp_min` and `clamp_max`.
     """
     require_semantics(semantics)
-    return {o.functional: _decomposition(o, semantics) for o in select(ops, exclude)}
+    return {
+        o.functional: bind(o, o.entry.lowered or o.entry.ref, semantics)
+        for o in select(ops, exclude)
+    }
 
 
-def _decomposition(overload: Overload, semantics: Semantics) -> Callable[..., Any]:
-    ref = overload.entry.lowered or overload.entry.ref
+def bind(overload: Overload, ref: Ref, semantics: Semantics) -> Callable[..., Any]:
+    """`ref` under these semantics, with the signature of the functional overload."""
     names = [argument.name for argument in overload.functional._schema.arguments]
 
     def decomposition(*args: Any, **kwargs: Any) -> Any:

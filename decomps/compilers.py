@@ -1,0 +1,91 @@
+"""All that the backends need from Dynamo, AOTAutograd and Inductor. Each loads on first use."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule
+
+Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+Table = Mapping[OpOverload, Callable[..., Any]]
+
+_SALTS = "unsafe_marked_cacheable_functions"
+
+
+def cache_salt(fingerprint: str) -> contextlib.AbstractContextManager[object]:
+    """Within this context, AOTAutograd's and Inductor's cache keys cover `fingerprint`."""
+    from torch._inductor import config
+
+    salted: contextlib.AbstractContextManager[object]
+    salted = config.patch(_with_salt({}, fingerprint))
+    return salted
+
+
+def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
+    from torch._inductor import config
+
+    salts = settings.get(_SALTS, getattr(config, _SALTS))
+    return {**settings, _SALTS: {**salts, "primrefs": fingerprint}}
+
+
+def run_aot_autograd(
+    graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, table: Table
+) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def boxing(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compiler(graph, inputs)
+        if not callable(compiled):
+            raise TypeError(f"a compiler must return a callable, not {type(compiled).__name__}")
+        if getattr(compiled, "_boxed_call", False):
+            return compiled
+
+        def boxed(args: list[Any]) -> Any:
+            return compiled(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    return aot_autograd(
+        fw_compiler=boxing,
+        decompositions=dict(table),
+        partition_fn=min_cut_rematerialization_partition,
+    )(graph, inputs)
+
+
+def inductor_option_names() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+class _KeyedTable(dict[Any, Callable[..., Any]]):
+    """Inductor pickles its table into the cache key, and closures do not pickle."""
+
+    fingerprint: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.fingerprint,)
+
+
+def run_inductor(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    table: Table,
+    fingerprint: str,
+    mode: str | None,
+    options: dict[str, Any],
+) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+    # Inductor's table depends on its settings, and a table given to it replaces its own.
+    with torch._inductor.config.patch(settings):
+        merged = _KeyedTable({**select_decomp_table(), **table})
+    merged.fingerprint = fingerprint
+    settings = _with_salt(settings, fingerprint)
+    return compile_fx(graph, inputs, config_patches=settings, decompositions=merged)

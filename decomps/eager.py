@@ -1,0 +1,65 @@
+"""`use`: unmodified eager code on the refs."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch._ops import OpOverload
+
+from ..refs.semantics import STABLE, Semantics, require_semantics
+from .catalog import Ops, select
+from .dispatcher import EagerHooks, Kernel, ThreadState, on_fake_tensors, tracing_context
+from .overrides import Overrides, overrides, refs_take
+
+in_force = ThreadState("primrefs.use")
+"""The innermost `use` block that this thread is in."""
+
+
+@dataclass
+class _Block:
+    kernels: Overrides
+    warned: bool = False
+
+
+def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    block: _Block | None = in_force.get()
+    if block is None or op not in block.kernels or not refs_take(args):
+        return stock(*args, **kwargs)
+    if on_fake_tensors() or tracing_context() is not None:
+        # A traced graph outlives the block, and torch's caches would hand it to other callers.
+        if not block.warned:
+            block.warned = True
+            warnings.warn(
+                "decomps.use() does not reach compiled or exported code. Choose the semantics "
+                "there, with backend='primrefs' or decomps.table().",
+                stacklevel=1,
+            )
+        return stock(*args, **kwargs)
+    # refs.pow calls aten's pow.
+    with in_force.holding(None):
+        return block.kernels[op](*args, **kwargs)
+
+
+_hooks = EagerHooks(_dispatch)
+
+
+def use(
+    semantics: Semantics = STABLE, *, ops: Ops | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Within the block, this thread's eager calls to `ops`, or to all our ops, run on the refs.
+
+    That includes in-place and `out=` forms, and calls inside `torch.nn.functional` and composite
+    ops, but not fused kernels or compiled code. Blocks nest, and the inner one wins for its ops.
+    """
+    require_semantics(semantics)
+    return _using(overrides(select(ops), semantics, lambda overload: overload.entry.ref))
+
+
+@contextlib.contextmanager
+def _using(kernels: Overrides) -> Iterator[None]:
+    outer: _Block | None = in_force.get()
+    block = _Block(kernels if outer is None else outer.kernels | kernels)
+    with _hooks.installed(kernels), in_force.holding(block):
+        yield

@@ -1,0 +1,64 @@
+"""The refs as aten kernels, in functional, in-place and `out=` form."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from ..refs import outputs
+from ..refs.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
+from ..refs.semantics import Semantics
+from .catalog import Overload, Ref
+from .dispatcher import Kernel
+from .tables import bind
+
+Overrides = dict[OpOverload, Kernel]
+
+_DTYPES = frozenset(BOOL + INTEGERS + FLOATS + COMPLEX)
+
+
+def overrides(
+    overloads: Iterable[Overload], semantics: Semantics, form: Callable[[Overload], Ref]
+) -> Overrides:
+    """A kernel for each form of these overloads. Autograd through it gives the gradient."""
+    kernels = {}
+    for overload in overloads:
+        if overload.entry.is_backward:
+            continue
+        kernels[overload.functional] = kernel = bind(overload, form(overload), semantics)
+        if overload.in_place is not None:
+            kernels[overload.in_place] = _in_place(kernel)
+        if overload.out is not None:
+            kernels[overload.out] = _with_out(kernel, overload.out._schema.arguments[-1].name)
+    return kernels
+
+
+def _in_place(functional: Kernel) -> Kernel:
+    def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        operands = [input, *args]
+        if torch.is_grad_enabled():
+            # The backward pass may need the values that the write destroys.
+            operands = [x.clone() if isinstance(x, Tensor) else x for x in operands]
+        result = functional(*operands, **kwargs)
+        return outputs.write_in_place(functional.__name__ + "_", result, input)
+
+    return kernel
+
+
+def _with_out(functional: Kernel, keyword: str) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        out = kwargs.pop(keyword)
+        return outputs.write_out(functional.__name__, functional(*args, **kwargs), out)
+
+    return kernel
+
+
+def refs_take(args: Iterable[object]) -> bool:
+    """Sparse, nested and quantized tensors, and rare dtypes, stay with torch's kernels."""
+    return all(
+        x.layout == torch.strided and not x.is_nested and x.dtype in _DTYPES
+        for x in args
+        if isinstance(x, Tensor)
+    )

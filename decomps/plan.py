@@ -1,0 +1,74 @@
+"""What a compile replaces, above autograd and below it. Every backend of ours traces by a plan."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch._ops import OpOverload
+
+from ..refs.semantics import Semantics
+from . import eager
+from .catalog import Overload, Ref, select
+from .compilers import cache_salt
+from .dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
+from .fingerprint import fingerprint
+from .overrides import overrides, refs_take
+from .tables import bind
+
+_in_force = ThreadState("primrefs.plan")
+
+
+def _differentiable_form(overload: Overload) -> Ref:
+    """What autograd traces in place of the op. The table then lowers whatever this calls."""
+    return overload.entry.ref
+
+
+def _forward_form(overload: Overload) -> Ref:
+    """What stands for the op once autograd has passed, so that only its value matters."""
+    return overload.entry.lowered or overload.entry.ref
+
+
+@dataclass(frozen=True)
+class Plan:
+    semantics: Semantics
+    overloads: tuple[Overload, ...]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.semantics, self.overloads)
+
+    def table(self) -> dict[OpOverload, Kernel]:
+        return {o.functional: bind(o, _forward_form(o), self.semantics) for o in self.overloads}
+
+    def _with_own_gradient(self) -> list[Overload]:
+        """The overloads whose gradient, under these semantics, is not torch's own formula."""
+        if self.semantics._stable:
+            return list(self.overloads)
+        clamps = [] if self.semantics.clamp_tie == "aten" else select("clamp")
+        return [overload for overload in self.overloads if overload in clamps]
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """The context for AOTAutograd to trace in."""
+        kernels = overrides(self._with_own_gradient(), self.semantics, _differentiable_form)
+        graph = tracing_context()
+
+        def hook(
+            op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+        ) -> Any:
+            # Inductor traces its patterns in mid-compile, outside the graph's context, and keeps
+            # them for later compiles, stock ones included.
+            in_graph = graph is None or tracing_context() is graph
+            if _in_force.get() is not self or not in_graph or not refs_take(args):
+                return stock(*args, **kwargs)
+            with _in_force.holding(None):
+                return kernels[op](*args, **kwargs)
+
+        with (
+            cache_salt(self.fingerprint),
+            eager.in_force.holding(None),
+            _in_force.holding(self),
+            hooked_while_tracing(kernels, hook),
+        ):
+            yield
