@@ -9,7 +9,6 @@ from .. import refs
 from ..refs import outputs, prims
 from ..refs.clamps import unchecked_hardtanh
 from ..refs.semantics import Semantics
-from ..refs.shifting import row_maximum
 
 
 def _widened_dtype(x: Tensor, half_to_float: bool) -> torch.dtype | None:
@@ -32,7 +31,7 @@ def safe_softmax(
     """Attention's softmax, which gives zeros for a fully masked row under either preset."""
     if semantics._stable:
         return refs.softmax(x, dim, dtype, semantics=semantics)
-    masked = row_maximum(x, [dim % max(x.ndim, 1)]) == -math.inf
+    masked = prims.sum(prims.cast(x != -math.inf, torch.float32), [dim]) == 0
     weights = refs.softmax(prims.where(masked, 0, x), dim, dtype, semantics=semantics)
     return outputs.contiguous(prims.where(masked, 0, weights))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import prims
 from .elementwise import Call, elementwise
-from .prims import all_of, exp, floor, frozen, isfinite, isinf, log, log1p, where
+from .prims import all_of, any_of, exp, floor, frozen, isfinite, isinf, isnan, log, log1p, where
 from .promotion import COMPLEX, FLOATS
 from .rowwise import rowwise
 from .semantics import STABLE, Semantics
@@ -24,10 +24,11 @@ def _logsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
         return _complex_logsumexp(x, dims)
     maximum = row_maximum(x, dims)
     finite = isfinite(maximum)
-    row = shift_by_maximum(where(finite, x, 0), where(finite, maximum, 0), dims)
+    row = shift_by_maximum(where(any_of(finite, isnan(x)), x, 0), where(finite, maximum, 0), dims)
     # Any other row is worth its maximum. Several +inf share the gradient, and -inf gets none.
     limit = where(maximum == -math.inf, -math.inf, maximum)
-    return where(finite, row.shift + log1p(where(finite, row.excess, 0)), limit)
+    summed = any_of(finite, isnan(row.excess))
+    return where(summed, row.shift + log1p(where(summed, row.excess, 0)), limit)
 
 
 def _complex_logsumexp(x: Tensor, dims: list[int]) -> Tensor:

@@ -23,7 +23,10 @@ class Shifted(NamedTuple):
 
 
 def row_maximum(x: Tensor, dims: Sequence[int]) -> Tensor:
-    """The maximum over `dims`, and -inf for a row with no elements."""
+    """The maximum over `dims`, and -inf for a row with no elements.
+
+    ONNX Runtime and gloo may overlook a NaN here, so a formula must find that in its sum.
+    """
     for dim in dims if x.ndim else ():
         if is_symbolic(x.shape[dim]) or x.shape[dim] == 0:
             x = prims.pad(x, dim, 1, -math.inf)

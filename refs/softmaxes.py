@@ -7,17 +7,21 @@ from torch import Tensor
 
 from . import prims
 from .arguments import require_tensor
-from .prims import isinf, log1p, where
+from .prims import all_of, isinf, isnan, log1p, where
 from .promotion import FLOATS
 from .rowwise import rowwise
 from .semantics import STABLE, Semantics
-from .shifting import row_maximum, shift_by_maximum
+from .shifting import Shifted, row_maximum, shift_by_maximum
 
 
 def _limit_of_infinite_rows(x: Tensor, maximum: Tensor) -> tuple[Tensor, Tensor]:
     """Swap a row whose maximum is infinite for a constant one with the same winners."""
-    winners = where(x == maximum, 0, prims.constant(-math.inf, x))
+    winners = where(x == maximum, 0, where(isnan(x), math.nan, prims.constant(-math.inf, x)))
     return where(isinf(maximum), winners, x), where(isinf(maximum), 0, maximum)
+
+
+def _is_masked(maximum: Tensor, row: Shifted) -> Tensor:
+    return all_of(maximum == -math.inf, ~isnan(row.excess))
 
 
 @rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)
@@ -26,7 +30,7 @@ def _softmax(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
     x, peak = _limit_of_infinite_rows(x, maximum) if semantics._stable else (x, maximum)
     row = shift_by_maximum(x, peak, dims)
     result = where(row.leader, 1, row.others) / (row.excess + 1)
-    return where(maximum == -math.inf, 0, result) if semantics._stable else result
+    return where(_is_masked(maximum, row), 0, result) if semantics._stable else result
 
 
 @rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)
@@ -35,7 +39,7 @@ def _log_softmax(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
     x, peak = _limit_of_infinite_rows(x, maximum) if semantics._stable else (x, maximum)
     row = shift_by_maximum(x, peak, dims)
     result = where(row.leader, 0, x - row.shift) - log1p(row.excess)
-    return where(maximum == -math.inf, -math.inf, result) if semantics._stable else result
+    return where(_is_masked(maximum, row), -math.inf, result) if semantics._stable else result
 
 
 def _in_dtype(name: str, input: Tensor, dtype: torch.dtype | None) -> Tensor:
