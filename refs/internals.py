@@ -54,3 +54,16 @@ def require_all(condition: Tensor, message: str) -> None:
 def compiling_a_gradient_transform() -> bool:
     """Whether Dynamo is tracing inside a `torch.func` transform."""
     return torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def across_devices(reduced: Tensor) -> Tensor:
+    """Finish a DTensor's reduction now. Left pending, it costs a collective at every use."""
+    placements = getattr(reduced, "placements", ())
+    if not any(placement.is_partial() for placement in placements):
+        return reduced
+    from torch.distributed.tensor import DTensor, Replicate
+
+    assert isinstance(reduced, DTensor)
+    return reduced.redistribute(
+        placements=[Replicate() if p.is_partial() else p for p in placements]
+    )

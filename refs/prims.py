@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .internals import across_devices
+
 _COMPUTE = (
     *("add", "sub", "mul", "div", "neg", "reciprocal", "abs", "floor"),
     *("sqrt", "exp", "log", "log1p"),
@@ -115,12 +117,12 @@ def frozen(x: Tensor) -> Tensor:
 
 def sum(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The sum over `dims`, which are kept with length 1."""
-    return torch.sum(x, list(dims), keepdim=True)
+    return across_devices(torch.sum(x, list(dims), keepdim=True))
 
 
 def amax(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The maximum over `dims`, which are kept with length 1. Ties share the gradient equally."""
-    return torch.amax(x, list(dims), keepdim=True)
+    return across_devices(torch.amax(x, list(dims), keepdim=True))
 
 
 def pad(x: Tensor, dim: int, before: int, value: float) -> Tensor:
