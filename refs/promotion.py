@@ -115,8 +115,11 @@ def convert(
             if not saturate:
                 _require_64_bits(operand)
             return torch.full((), number, dtype=dtype, device=device)
-        exact = torch.float64 if isinstance(operand, (float, torch.SymFloat)) else torch.int64
-        operand = torch.full((), operand, dtype=exact, device=device)  # type: ignore[arg-type]
+        if isinstance(operand, (float, torch.SymFloat)):
+            # torch.compile keeps a float symbolic in a product, but recompiles for each fill value.
+            operand = torch.full((), 1, dtype=torch.float64, device=device) * operand
+        else:
+            operand = torch.full((), operand, dtype=torch.int64, device=device)  # type: ignore[arg-type]
     if operand.device != device:
         # A CPU scalar. A blocking copy would make the host wait for the device.
         operand = operand.to(device, non_blocking=True)
