@@ -7,6 +7,7 @@ from typing import Any
 
 from torch._ops import OpOverload
 
+from ..refs.internals import is_symbolic
 from ..refs.semantics import Semantics
 from . import eager
 from .catalog import Overload, Ref, select
@@ -51,7 +52,10 @@ class Plan:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """The context for AOTAutograd to trace in."""
-        kernels = overrides(self._with_own_gradient(), self.semantics, _differentiable_form)
+        always = overrides(self._with_own_gradient(), self.semantics, _differentiable_form)
+        # torch's formulas for pow raise on a symbolic base or exponent.
+        powers = [overload for overload in select("pow") if overload in self.overloads]
+        kernels = overrides(powers, self.semantics, _differentiable_form) | always
         graph = tracing_context()
 
         def hook(
@@ -60,7 +64,8 @@ class Plan:
             # Inductor traces its patterns in mid-compile, outside the graph's context, and keeps
             # them for later compiles, stock ones included.
             in_graph = graph is None or tracing_context() is graph
-            if _in_force.get() is not self or not in_graph or not refs_take(args):
+            wanted = op in always or any(is_symbolic(x) for x in args)
+            if not (_in_force.get() is self and in_graph and wanted and refs_take(args)):
                 return stock(*args, **kwargs)
             with _in_force.holding(None):
                 return kernels[op](*args, **kwargs)
