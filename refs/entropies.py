@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from . import prims
 from .elementwise import Call, elementwise
 from .prims import all_of, any_of, log, log1p, where
 from .promotion import FLOATS, Operand
@@ -41,9 +43,15 @@ def xlogy_(input: Tensor, other: Operand, *, semantics: Semantics = STABLE) -> T
     return _xlogy.in_place("xlogy_", (input, other), semantics)
 
 
+def _careful_log1p(y: Tensor) -> Tensor:
+    """aten's vectorized `log1p` is inexact for subnormals, which a large factor would expose."""
+    subnormal = all_of(y != 0, prims.abs(y) < torch.finfo(y.dtype).smallest_normal)
+    return where(subnormal, y, log1p(y))
+
+
 @elementwise(dtypes=FLOATS, integers_to_float=True, takes_number_first=True)
 def _xlog1py(call: Call, x: Tensor, y: Tensor) -> Tensor:
-    return _times_log(x, y, log1p, pole=-1)
+    return _times_log(x, y, _careful_log1p, pole=-1)
 
 
 def xlog1py(

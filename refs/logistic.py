@@ -63,7 +63,8 @@ def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tens
         # The limit is log(2) / beta + x / 2.
         return where(scaled > limit, x, scaled + x * 0.5 + math.inf)
     negative, tail = _fold(scaled)
-    return where(scaled > limit, x, where(negative, 0, x) + log1p(tail) / scale)
+    bend = log1p(tail) / scale
+    return where(scaled > limit, x, where(negative, bend, x + bend))
 
 
 def softplus(

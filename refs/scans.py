@@ -80,11 +80,12 @@ def _logcumsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
 
 
 def _complex_logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    level = frozen(_running_maximum(real(x), dim))
-    shift = where(isfinite(level), level, 0)
-    total = _running_sum(exp(x - shift), level, dim)
+    level = frozen(_running_maximum(where(isnan(x), math.nan, real(x)), dim))
+    shift, bounded = where(isfinite(level), level, 0), level < math.inf
+    total = _running_sum(exp(where(bounded, x - shift, 0)), level, dim)
     result = where(total == 0, -math.inf, log(where(total == 0, 1, total)) + shift)
-    return result + _windings(x, result, dim) * (2j * math.pi)
+    result = result + _windings(x, result, dim) * (2j * math.pi)
+    return where(bounded, result, prims.cast(level, x.dtype))
 
 
 def _windings(x: Tensor, principal: Tensor, dim: int) -> Tensor:

@@ -1,0 +1,19 @@
+"""The checker and the command line."""
+
+from typing import TYPE_CHECKING, Any
+
+from .report import Report
+
+if TYPE_CHECKING:
+    from .checker import check
+
+__all__ = ["Report", "check"]
+
+
+def __getattr__(name: str) -> Any:
+    # The command line starts in this package, and should not wait for torch to show its help.
+    if name != "check":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .checker import check
+
+    return check

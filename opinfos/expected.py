@@ -1,0 +1,153 @@
+"""Exact answers, and distances from them in ULP."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from .multiprecision import Rounded
+
+Kind = Literal["value", "gradient", "tangent", "second"]
+
+
+class Quantity(NamedTuple):
+    """A result or one of its derivatives, with the positions of the operands that it is by."""
+
+    kind: Kind
+    by: tuple[int, ...] = ()
+
+
+VALUE = Quantity("value")
+
+
+def widest(x: Tensor) -> Tensor:
+    """`x` on the CPU, in the widest dtype of its kind."""
+    floating = torch.float64 if x.is_floating_point() else torch.int64
+    return x.detach().cpu().to(torch.complex128 if x.is_complex() else floating)
+
+
+def ulp(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype` at this magnitude, or at the nearest end of its range."""
+    limits = torch.finfo(dtype)
+    held = magnitude.abs().nan_to_num(nan=1.0).clamp(limits.smallest_normal, limits.max)
+    return held / (torch.frexp(held).mantissa * 2) * limits.eps
+
+
+def identical(a: Tensor, b: Tensor, signed_zeros: bool) -> Tensor:
+    if a.is_complex() or b.is_complex():
+        return (a == b) | (a.isnan() & b.isnan())
+    same = (a == b) & (a.signbit() == b.signbit()) if signed_zeros else a == b
+    return same | (a.isnan() & b.isnan())
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a quantity should be, element by element. All tensors have its shape."""
+
+    value: Tensor
+    """The nearest float64, complex128 or int64."""
+    unit: Tensor
+    """What counts as 1 ULP. At 0 only `value` will do, and at inf anything but NaN."""
+    remainder: Tensor
+    """The exact answer less `value`, in float64 ULP."""
+    stated: Tensor
+    convention: Tensor
+    """Where the answer is `STABLE`'s own, and `ATEN` follows the installed torch."""
+    dtype: torch.dtype
+
+    @classmethod
+    def exactly(cls, value: Tensor, dtype: torch.dtype) -> Self:
+        zeros = torch.zeros(value.shape, dtype=torch.float64)
+        return cls(value, zeros, zeros, zeros == 0, zeros != 0, dtype)
+
+    @classmethod
+    def near(
+        cls,
+        rounded: Rounded,
+        dtype: torch.dtype,
+        floor: Tensor | float = 0.0,
+        amplification: Tensor | float = 1.0,
+    ) -> Self:
+        """A ULP is the spacing at the answer, or at `floor` if larger, times `amplification`."""
+        value, largest = rounded.value, torch.finfo(dtype).max
+        magnitude = value.abs()
+        scale = torch.fmax(magnitude, torch.as_tensor(floor, dtype=torch.float64))
+        # The intermediates of a half type are float32. Sixteen of their ULP fit in its bound of 1.
+        inner = ulp(scale, torch.promote_types(dtype, torch.float32)) * amplification
+        unit = torch.fmax(ulp(magnitude, dtype), inner * (16 if dtype.itemsize == 2 else 1))
+        if not value.is_complex():
+            # Just beyond the largest number, rounding may fall either way.
+            overflows = magnitude - largest > unit * 8
+            value = torch.where(overflows, value * math.inf, value)
+            unit = torch.where(overflows, 0.0, unit)
+        stated = ~value.isnan() & ~(value.is_complex() & (magnitude > largest / 2))
+        return cls(value, unit, rounded.remainder, stated, torch.zeros_like(stated), dtype)
+
+    def error(self, got: Tensor, signed_zeros: bool = False) -> Tensor:
+        """The distance of `got` in ULP. It is inf where a special or exact answer is missed."""
+        return self.distance(got, self.value, signed_zeros, self.remainder)
+
+    def distance(
+        self, got: Tensor, other: Tensor, signed_zeros: bool, remainder: Tensor | float = 0.0
+    ) -> Tensor:
+        """The distance between any two results, in this quantity's units."""
+        got, other = widest(got), widest(other)
+        missed = torch.where(identical(got, other, signed_zeros), 0.0, math.inf).double()
+        if not (got.is_floating_point() or got.is_complex()):
+            return missed
+        if not got.is_complex():
+            largest = torch.finfo(self.dtype).max
+            got, other = got.clamp(-largest, largest), other.clamp(-largest, largest)
+        scale = ulp(other, torch.float64) / self.unit
+        measured = ((got - other) / self.unit - remainder * scale).abs()
+        measured = torch.where(self.unit.isinf() & ~got.isnan() & ~other.isnan(), 0.0, measured)
+        return torch.where((self.unit == 0) | ~measured.isfinite(), missed, measured)
+
+    def map(self, rearrange: Any) -> Self:
+        """The same answers with their elements rearranged."""
+        fields = ("value", "unit", "remainder", "stated", "convention")
+        return replace(self, **{name: rearrange(getattr(self, name)) for name in fields})
+
+    def ruled(self, where: Tensor, value: Tensor, exact: bool) -> Self:
+        """With an edge's answer in place of the formula's."""
+        value = value.to(self.value.dtype).expand(self.value.shape)
+        inexact = value.isfinite() & (value != 0) & (not exact)
+        unit = torch.where(inexact, ulp(value, self.dtype), 0.0) if inexact.any() else 0.0
+        return replace(
+            self,
+            value=torch.where(where, value, self.value),
+            unit=torch.where(where, unit, self.unit),
+            remainder=torch.where(where, 0.0, self.remainder),
+            stated=self.stated | where,
+        )
+
+    def with_unit(self, where: Tensor, unit: Tensor) -> Self:
+        return replace(self, unit=torch.where(where, unit, self.unit))
+
+    def only(self, where: Tensor) -> Self:
+        return replace(self, stated=self.stated & where)
+
+    def by_convention(self, where: Tensor) -> Self:
+        return replace(self, convention=self.convention | where)
+
+    def times(self, factor: Tensor) -> Self:
+        """Scaled by a cotangent or tangent, whose elements are 1 or -1."""
+        return replace(self, value=self.value * factor, remainder=self.remainder * factor)
+
+    def summed_to(self, shape: torch.Size) -> Self:
+        """The gradient of an operand that was broadcast. Each term adds its own ULP."""
+        if self.value.numel() == shape.numel():
+            return self.map(lambda x: x.reshape(shape))
+        total = self.value.sum_to_size(shape)
+        units = torch.where(self.value == 0, self.unit, self.unit.fmax(ulp(self.value, self.dtype)))
+        fits = self.value.abs().sum_to_size(shape) < torch.finfo(self.dtype).max
+        return replace(
+            self,
+            value=total,
+            unit=units.sum_to_size(shape),
+            remainder=torch.zeros(shape, dtype=torch.float64),
+            stated=((~self.stated).sum_to_size(shape) == 0) & fits,
+            convention=self.convention.sum_to_size(shape) > 0,
+        )

@@ -1,0 +1,66 @@
+"""Running sympy expressions in mpmath, and bringing the results back as tensors."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mpmath
+import sympy
+import torch
+from torch import Tensor
+
+
+class Rounded(NamedTuple):
+    """Multi-precision numbers as tensors."""
+
+    value: Tensor
+    remainder: Tensor
+
+    @classmethod
+    def stack(
+        cls, numbers: Sequence[tuple[complex, float]], shape: Sequence[int], is_complex: bool
+    ) -> "Rounded":
+        dtype = torch.complex128 if is_complex else torch.float64
+        value = torch.tensor([number[0] for number in numbers], dtype=dtype)
+        remainder = torch.tensor([number[1] for number in numbers], dtype=torch.float64)
+        return cls(value.reshape(shape), remainder.reshape(shape))
+
+
+NO_ANSWER = (math.nan, 0.0)
+
+
+def round_number(exact: Any, dtype: torch.dtype) -> tuple[complex, float]:
+    """The nearest double, and what is left of `exact` in its ULP, where `dtype` could tell."""
+    if dtype.is_complex:
+        return complex(exact), 0.0
+    if isinstance(exact, mpmath.mpc):
+        return NO_ANSWER
+    nearest = float(exact)
+    if dtype != torch.float64 or not math.isfinite(nearest):
+        return nearest, 0.0
+    return nearest, float((exact - nearest) / math.ulp(nearest))
+
+
+def working_precision(numbers: Sequence[complex], dtype: torch.dtype, cancels: bool) -> int:
+    """Bits for mpmath, which is quick only while it meets few different precisions.
+
+    A formula that cancels needs the smallest number of the dtype to show beside its largest term.
+    """
+    span = 1100 if dtype in (torch.float64, torch.complex128) else 160
+    huge = any(2.0**64 < abs(x.real) < math.inf for x in numbers)
+    return 160 + span * (1 + huge) * cancels
+
+
+@functools.lru_cache(maxsize=64)
+def _exp_at(x: Any, precision: int) -> Any:
+    # For a whole number mpmath raises e to that power, which is slow if the number is huge.
+    if precision > 1100 and isinstance(x, mpmath.mpf) and abs(x) > 2**32:
+        return mpmath.exp(x - 0.5) * mpmath.exp(0.5)
+    return mpmath.exp(x)
+
+
+def in_mpmath(symbols: Sequence[Any], expression: Any, cse: bool = False) -> Any:
+    """A function that evaluates the expression at mpmath's current precision."""
+    overrides = {"exp": lambda x: _exp_at(x, mpmath.mp.prec)}
+    return sympy.lambdify(symbols, expression, [overrides, "mpmath"], cse=cse)

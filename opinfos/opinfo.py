@@ -1,0 +1,68 @@
+"""An op's spec as a torch `OpInfo`. Only this module imports torch's test machinery."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing._internal.common_dtype import _dispatch_dtypes
+from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
+
+from .draws import is_inexact
+from .regions import SMOOTH_REGIONS
+from .spec import OpSpec, build_args
+
+
+class ExactOpInfo(OpInfo):
+    """`sample_inputs` are smooth and `reference_inputs` are all. A sample's name is its region."""
+
+    def __init__(self, spec: OpSpec) -> None:
+        self.spec = spec
+        # An OpInfo with a torch op's name adopts torch's own variants unless it is told of none.
+        variants: dict[str, Any] = {
+            "inplace_variant": spec.inplace_variant,
+            **dict.fromkeys(("method_variant", "operator_variant", "inplace_operator_variant")),
+        }
+        super().__init__(
+            spec.name,
+            op=spec.op,
+            aten_name=spec.aten_name or spec.name,
+            dtypes=_dispatch_dtypes(spec.dtypes),
+            sample_inputs_func=functools.partial(_sample_inputs, regions=SMOOTH_REGIONS),
+            reference_inputs_func=_sample_inputs,
+            error_inputs_func=_error_inputs,
+            supports_out=spec.supports_out,
+            supports_forward_ad=True,
+            supports_fwgrad_bwgrad=True,
+            **variants,
+        )
+
+
+def _sample_inputs(
+    op: ExactOpInfo,
+    device: Any,
+    dtype: torch.dtype,
+    requires_grad: bool = False,
+    *,
+    regions: Sequence[str] | None = None,
+    seed: int = 0,
+    **unused: Any,
+) -> Iterator[SampleInput]:
+    for region, (args, kwargs) in op.spec.calls(device, dtype, seed):
+        if regions is None or region in regions:
+            tensors = [x for x in args if isinstance(x, Tensor)]
+            for x in tensors:
+                x.requires_grad_(requires_grad and is_inexact(x.dtype))
+            shape = torch.broadcast_shapes(*(x.shape for x in tensors))
+            broadcasts = getattr(args[0], "shape", None) != shape
+            yield SampleInput(
+                args[0], args=args[1:], kwargs=kwargs, name=region, broadcasts_input=broadcasts
+            )
+
+
+def _error_inputs(op: ExactOpInfo, device: Any, **unused: Any) -> Iterator[ErrorInput]:
+    for bad in op.spec.bad_calls:
+        first, *rest = build_args(bad.args, bad.dtype, device)
+        sample = SampleInput(first, args=tuple(rest), name="errors")
+        yield ErrorInput(sample, error_type=bad.error, error_regex=bad.message)

@@ -1,0 +1,52 @@
+"""Table entries that several ops share."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cases import Case
+from ..draws import HALVES, Draws, special_values
+from ..edges import ANY, Edge, KnownDifference, any_nan
+from ..regions import Sample
+from ..spec import BadCall
+
+inf, nan = math.inf, math.nan
+
+
+def nan_operand(*example: Any) -> Edge:
+    gradient = (ANY,) * len(example)
+    return Edge("an operand is NaN", any_nan, example, "The value is NaN.", nan, gradient)
+
+
+def refuses(
+    dtype: torch.dtype, *args: Any, error: type[Exception] = NotImplementedError
+) -> BadCall:
+    return BadCall(args, error, "not implemented for", dtype)
+
+
+SHAPE_MISMATCH = BadCall(([1, 2], [1, 2, 3]), RuntimeError, "must match the size")
+NUMBER_OPERAND = BadCall(([1, 2], 1.0), TypeError, "expected a Tensor")
+DIM_OUT_OF_RANGE = BadCall(([1, 2], 1), IndexError, "out of range")
+
+
+def against_numbers(draw: Draws, *argument_lists: Sequence[Any]) -> Iterator[Sample]:
+    """Special and ordinary values of the tensor operand, which `...` stands for, beside numbers."""
+    x = torch.cat([draw.tensor(special_values(draw.dtype)), draw.ordinary((16,), (-4, 4))])
+    for args in argument_lists:
+        yield Sample("special values", tuple(x if arg is ... else arg for arg in args))
+
+
+def is_half(case: Case) -> bool:
+    dtypes = [case.dtype, *(x.dtype for x in case.call.args if isinstance(x, Tensor))]
+    return any(dtype in HALVES for dtype in dtypes)
+
+
+HALF_PRECISION_BACKWARD = KnownDifference(
+    "half-precision backward",
+    "aten's backward rounds each step to the half type, where it can also overflow or underflow.",
+    "gradient",
+    is_half,
+)

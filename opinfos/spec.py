@@ -1,0 +1,116 @@
+"""Everything that is known about one op. Unlike an OpInfo, it needs none of torch's test code."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .cases import Call, Case
+from .draws import HALVES, Draws
+from .edges import Edge, KnownDifference
+from .expected import Kind
+from .regions import Sample, Sampler
+
+if TYPE_CHECKING:
+    from .opinfo import ExactOpInfo
+
+
+class Oracle(Protocol):
+    @property
+    def operand_names(self) -> list[str]: ...
+
+    def describe(self) -> str: ...
+
+    def bind(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> Case: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """The most ULP by which a result may miss the exact one."""
+
+    value: float
+    gradient: float
+    """In reverse and in forward mode."""
+    second: float
+
+    def of(self, kind: Kind, dtype: torch.dtype) -> float:
+        bound = {"value": self.value, "second": self.second}.get(kind, self.gradient)
+        # Half types compute in float32, so little but their last rounding shows.
+        return min(bound, 1.0) if dtype in HALVES else bound
+
+
+@dataclass(frozen=True)
+class BadCall:
+    """Arguments that aten refuses. A list stands for a tensor, as in an edge's example."""
+
+    args: tuple[Any, ...]
+    error: type[Exception]
+    message: str
+    """A regular expression that the ref's message matches."""
+    dtype: torch.dtype = torch.float32
+
+
+def build_args(args: Sequence[Any], dtype: torch.dtype, device: Any = "cpu") -> tuple[Any, ...]:
+    """Arguments from their notation in a table: each list becomes a tensor."""
+    return tuple(
+        torch.tensor(x, dtype=dtype, device=device) if isinstance(x, list) else x for x in args
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OpSpec:
+    """An op with its samples, its exact oracle, its edge table and its error bounds."""
+
+    name: str
+    op: Callable[..., Tensor]
+    """The code under test."""
+    dtypes: Sequence[torch.dtype]
+    oracle: Oracle
+    samples: Sampler
+    bounds: Bounds
+    aten: str | None = None
+    """The torch function that `op` stands for, such as "torch.special.entr", if there is one."""
+    aten_name: str | None = None
+    """Its packet in `torch.ops.aten`, if that is not `name`."""
+    kernel: Callable[..., tuple[Any, tuple[Any, ...]]] | None = None
+    """For a composite op: from its arguments to the overload that it calls, and that one's."""
+    inplace_variant: Callable[..., Tensor] | None = None
+    supports_out: bool = True
+    edges: Sequence[Edge] = ()
+    known: Sequence[KnownDifference] = ()
+    bad_calls: Sequence[BadCall] = ()
+
+    @property
+    def torch_op(self) -> Callable[..., Tensor] | None:
+        if self.aten is None:
+            return None
+        function: Any = functools.reduce(getattr, self.aten.split(".")[1:], torch)
+        return function  # type: ignore[no-any-return]
+
+    def calls(self, device: Any, dtype: torch.dtype, seed: int = 0) -> Iterator[tuple[str, Call]]:
+        """Every sample, with its region."""
+        examples = [
+            Sample("edge examples", build_args(edge.example, dtype))
+            for edge in self.edges
+            if edge.dtype == dtype
+        ]
+        for sample in [*self.samples(Draws(self.name, dtype, seed)), *examples]:
+            yield sample.region, Call(tuple(_placed(sample, device)), dict(sample.kwargs or {}))
+
+    def opinfo(self) -> "ExactOpInfo":
+        """The op as a torch `OpInfo`. This loads torch's test machinery."""
+        from .opinfo import ExactOpInfo
+
+        return ExactOpInfo(self)
+
+
+def _placed(sample: Sample, device: Any) -> Iterator[Any]:
+    for position, x in enumerate(sample.args):
+        if isinstance(x, Tensor):
+            x = x.to("cpu" if position == sample.stays_on_cpu else device, copy=True)
+            layout = sample.layouts[position] if position < len(sample.layouts) else None
+            x = (x if layout is None else layout(x)).detach()
+        yield x

@@ -1,0 +1,21 @@
+"""The error that the command line reports in one line, with exit status 2."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Something that the user gave cannot be used."""
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> str:
+    """A message that names the valid choices, and the nearest one."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(given).lower(), names, n=1)
+    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    return f"unknown {what} {given!r}{hint}; choose from {', '.join(names)}"
+
+
+def one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
