@@ -117,7 +117,7 @@ def convert(
             return torch.full((), number, dtype=dtype, device=device)
         if isinstance(operand, (float, torch.SymFloat)):
             # torch.compile keeps a float symbolic in a product, but recompiles for each fill value.
-            operand = torch.full((), 1, dtype=torch.float64, device=device) * operand
+            operand = torch.full((), 1, dtype=torch.float64, device=device) * operand  # type: ignore[operator]
         else:
             operand = torch.full((), operand, dtype=torch.int64, device=device)  # type: ignore[arg-type]
     if operand.device != device:
