@@ -29,7 +29,7 @@ class _Backend:
                 f"decomps.backend() takes no {' or '.join(settings)} from torch.compile; "
                 "its own arguments are compiler, semantics and ops"
             )
-        with self.plan.tracing():
+        with self.plan.tracing(graph):
             return run_aot_autograd(graph, inputs, self.compiler, self.plan.table())
 
 

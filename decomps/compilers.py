@@ -1,7 +1,7 @@
 """All that the backends need from Dynamo, AOTAutograd and Inductor. Each loads on first use."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,18 @@ Table = Mapping[OpOverload, Callable[..., Any]]
 _SALTS = "unsafe_marked_cacheable_functions"
 
 
-def cache_salt(fingerprint: str) -> contextlib.AbstractContextManager[object]:
-    """Within this context, AOTAutograd's and Inductor's cache keys cover `fingerprint`."""
+@contextlib.contextmanager
+def sound_caches(graph: GraphModule, fingerprint: str) -> Iterator[None]:
+    """Within this context, torch's disk caches return only what this compile would have made."""
+    from torch._functorch import config as aot_config
     from torch._inductor import config
 
-    salted: contextlib.AbstractContextManager[object]
-    salted = config.patch(_with_salt({}, fingerprint))
-    return salted
+    # AOTAutograd may bake in a symbolic float, and its cache then forgets the guard on the value.
+    # Inductor's cache, one level down, sees the baked value and still serves.
+    floats = any(isinstance(n.meta.get("example_value"), torch.SymFloat) for n in graph.graph.nodes)
+    unsound = ("enable_autograd_cache", "enable_remote_autograd_cache") if floats else ()
+    with config.patch(_with_salt({}, fingerprint)), aot_config.patch(dict.fromkeys(unsound, False)):
+        yield
 
 
 def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def compile_graph(
             raise ValueError(
                 f"unknown option {name!r}; choose from semantics, or Inductor's {', '.join(known)}"
             )
-    with plan.tracing():
+    with plan.tracing(graph):
         return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)
 
 

@@ -29,10 +29,10 @@ _SHORT_FORMS: dict[complex, Callable[[Tensor], Tensor]] = {
 
 
 def lowered_pow(input: Operand, exponent: Operand, *, semantics: Semantics) -> Tensor:
-    return power("pow", (input, exponent), semantics, kernel=_kernel)
+    return power("pow", (input, exponent), semantics, kernel=lowered_kernel)
 
 
-def _kernel(call: Call, x: Tensor, y: Tensor) -> Tensor:
+def lowered_kernel(call: Call, x: Tensor, y: Tensor) -> Tensor:
     literal = call.literal(1)
     if not (x.is_floating_point() or x.is_complex()):
         return _integer_power(x, y) if literal is None else _repeated_product(x, int(literal.real))
