@@ -1,0 +1,85 @@
+"""One of two gloo processes: `python dtensor_worker.py RANK FOLDER`. It only measures."""
+
+import datetime
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from edge_program import CASES, INF, RefProgram, make_inputs
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from primrefs import decomps, refs
+
+# Three tokens over six words. The first process holds nothing but -inf, and the last row is masked.
+LOGITS = torch.tensor([[-INF] * 3 + row for row in ([1, 2, 2], [-INF, 0, -20], [-INF] * 3)])
+
+VOCABULARY_OPS = {
+    "logsumexp": lambda x: refs.logsumexp(x, 1),
+    "log_softmax": lambda x: refs.log_softmax(x, 1),
+    "softmax": lambda x: refs.softmax(x, 1),
+    "logsumexp_under_use": lambda x: _under_use(torch.logsumexp, x),
+    "log_softmax_under_use": lambda x: _under_use(torch.log_softmax, x),
+}
+
+
+def _under_use(op, x):
+    with decomps.use():
+        return op(x, 1)
+
+
+def upstream(result):
+    return torch.arange(1.0, result.numel() + 1).view(result.shape)
+
+
+class Collectives(TorchDispatchMode):
+    """Lists each collective by name, with the number of elements that this process sends."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        name = op.overloadpacket.__name__
+        if "c10d" in op.namespace and "wait" not in name and "wrap" not in name:
+            self.seen.append((name, args[0].numel()))
+        return op(*args, **kwargs or {})
+
+
+def measure(mesh, function, operands):
+    sharded = [distribute_tensor(x, mesh, [Shard(x.ndim - 1)]).requires_grad_() for x in operands]
+    with Collectives() as forward:
+        result = function(*sharded)
+    weights = distribute_tensor(upstream(result), mesh, result.placements)
+    with Collectives() as backward:
+        result.backward(weights)
+    return {
+        "results": [result.detach().full_tensor(), *(x.grad.full_tensor() for x in sharded)],
+        "forward": forward.seen,
+        "backward": backward.seen,
+    }
+
+
+def edge_function(name):
+    return lambda *operands: RefProgram(refs.STABLE)({name: operands})[name]
+
+
+def main(rank, folder):
+    store = dist.FileStore(str(folder / "store"), 2)
+    timeout = datetime.timedelta(minutes=2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+    mesh = init_device_mesh("cpu", (2,))
+    report = {
+        "edges": {name: measure(mesh, edge_function(name), make_inputs()[name]) for name in CASES},
+        "vocabulary": {name: measure(mesh, op, [LOGITS]) for name, op in VOCABULARY_OPS.items()},
+    }
+    torch.save(report, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

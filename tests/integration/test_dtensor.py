@@ -1,0 +1,75 @@
+"""The refs on DTensor, sharded along the last dimension over two gloo processes."""
+
+import os
+import subprocess
+import sys
+
+import dtensor_worker
+import pytest
+import torch
+from dtensor_worker import LOGITS, VOCABULARY_OPS, edge_function, upstream
+from edge_program import CASES, LOOPBACK, assert_same, assert_same_results, make_inputs
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dtensor")
+    workers = [
+        subprocess.Popen(
+            [sys.executable, dtensor_worker.__file__, str(rank), str(folder)],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [worker.wait() for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def on_one_device(function, operands):
+    operands = [x.clone().requires_grad_() for x in operands]
+    result = function(*operands)
+    result.backward(upstream(result))
+    return [result.detach(), *(x.grad for x in operands)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_special_values(reports, name):
+    operands = make_inputs()[name]
+    expected = on_one_device(edge_function(name), operands)
+    for report in reports:
+        results = report["edges"][name]["results"]
+        if CASES[name].operands == "rows":
+            # A row with a NaN has a NaN value, and no stated gradient.
+            stated = ~operands[0].isnan().any(1)
+            assert_same(results[0], expected[0])
+            assert_same(results[1][stated], expected[1][stated], signed_zeros=False)
+        else:
+            assert_same_results(results, expected)
+
+
+def test_elementwise_ops_need_no_collective(reports):
+    for name, measured in reports[0]["edges"].items():
+        if CASES[name].operands != "rows":
+            assert (name, measured["forward"], measured["backward"]) == (name, [], [])
+
+
+@pytest.mark.parametrize("name", VOCABULARY_OPS)
+def test_a_shard_of_minus_infinity(reports, name):
+    expected = on_one_device(VOCABULARY_OPS[name], [LOGITS])
+    assert expected[1].isfinite().all()
+    for report in reports:
+        assert_same_results(report["vocabulary"][name]["results"], expected)
+
+
+@pytest.mark.parametrize("name", VOCABULARY_OPS)
+def test_a_sharded_dimension_costs_one_number_a_row_and_no_gather(reports, name):
+    one_per_row = ("all_reduce", len(LOGITS))
+    for report in reports:
+        measured = report["vocabulary"][name]
+        assert measured["forward"] == [one_per_row] * 3
+        assert set(measured["backward"]) == {one_per_row}
+        assert len(measured["backward"]) <= 5

@@ -1,0 +1,121 @@
+"""`run_decompositions` with our table."""
+
+import pytest
+import torch
+from edge_program import (
+    CASES,
+    INF,
+    Function,
+    RefProgram,
+    StockProgram,
+    assert_safe_noise,
+    assert_same,
+    make_inputs,
+    ops_in,
+    our_ops_in,
+)
+from torch.export import Dim, export
+
+from primrefs import decomps, refs
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+
+
+def merged_table(semantics):
+    table = torch.export.default_decompositions()
+    table.update(decomps.table(semantics=semantics))
+    return table
+
+
+def assert_matches_the_refs(program, inputs, semantics):
+    results = program.module()(inputs)
+    for name, expected in RefProgram(semantics)(inputs).items():
+        assert_same(results[name], expected)
+
+
+def test_our_table_alone_leaves_only_primitives():
+    program = export(StockProgram(), (make_inputs(),)).run_decompositions(decomps.table())
+    assert ops_in(program.graph_module) <= refs.PRIMITIVES
+    assert_matches_the_refs(program, make_inputs(), refs.ATEN)
+
+
+def test_merged_with_torchs_table_and_with_dynamic_shapes():
+    inputs = make_inputs(CASES)
+    dim = Dim.DYNAMIC(max=1000)
+    shapes = {name: [[dim] * x.ndim for x in operands] for name, operands in inputs.items()}
+    program = export(StockProgram(), (inputs,), dynamic_shapes=(shapes,))
+    program = program.run_decompositions(merged_table(refs.STABLE))
+    assert not our_ops_in(program.graph_module)
+    resized = {name: [torch.cat([x, x], -1)[1:] for x in xs] for name, xs in inputs.items()}
+    for operands in (inputs, resized):
+        assert_matches_the_refs(program, operands, refs.STABLE)
+
+
+def exported(function):
+    example = torch.tensor([1.0, -2, 3])
+    program = export(Function(function), (example,), dynamic_shapes=([Dim.DYNAMIC],))
+    program = program.run_decompositions(decomps.table())
+    assert not our_ops_in(program.graph_module)
+    return program.module()
+
+
+def assert_follows_eager(program, function):
+    for values in ([2.5, 7, -1, 0.5], [-1.0] * 5, [3.0, -1]):
+        x = torch.tensor(values)
+        torch.testing.assert_close(program(x), function(x), equal_nan=True)
+
+
+def test_data_dependent_sizes_down_to_none():
+    def function(x):
+        kept = x[x > 0]
+        return (
+            refs.logsumexp(kept, 0),
+            kept.softmax(0),
+            kept.log_softmax(0),
+            kept.clamp(1, 2) ** 1.3,
+        )
+
+    assert_follows_eager(exported(function), function)
+
+
+def test_a_scan_of_data_dependent_length():
+    def function(x):
+        kept = x[x > 0]
+        torch._check(kept.shape[0] <= 8)
+        return kept.logcumsumexp(0)
+
+    assert_follows_eager(exported(function), function)
+
+
+def test_registering_lets_torchs_logsumexp_export_at_a_data_dependent_size():
+    def function(x):
+        return x[x > 0].logsumexp(0)
+
+    with decomps.register("logsumexp"):
+        program = exported(function)
+    assert_follows_eager(program, function)
+
+
+def test_symbolic_bounds_and_exponents():
+    def function(x):
+        size, value = x.shape[0], x[0].item()
+        from_size = x.clamp(max=size), x**size, x.abs() ** (1 / size), x.long() ** size
+        return *from_size, x.clamp(min=value), x.abs() ** value, value**x
+
+    assert_follows_eager(exported(function), function)
+
+
+def test_noise_is_ours():
+    def draw(x):
+        program = export(Function(lambda y: y.clone().exponential_(1e6)), (x,))
+        return program.run_decompositions(decomps.table()).module()(x)
+
+    assert_safe_noise(draw)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_ref_keeps_its_gradient_through_export(strict):
+    x = torch.full((2,), -INF, requires_grad=True)
+    program = export(Function(lambda y: refs.logsumexp(y, 0)), (x,), strict=strict)
+    program.run_decompositions().module()(x).backward()
+    assert x.grad.tolist() == [0, 0]

@@ -1,0 +1,108 @@
+"""`torch.compile(backend="primrefs")`: what Inductor's own passes and code might undo."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from edge_program import (
+    CASES,
+    INF,
+    RefProgram,
+    StockProgram,
+    assert_safe_noise,
+    assert_same,
+    assert_same_results,
+    gradient,
+    make_inputs,
+    values_and_gradients,
+)
+
+from primrefs import refs
+
+# Inductor takes tens of seconds to compile the gradient of a general power, so `test_backend`
+# checks those.
+POWERS = ["pow_tensor", "pow_half", "pow_fraction", "pow_number_base"]
+TRAINED = [name for name in CASES if name not in POWERS]
+
+
+def compiled(function, semantics="stable", **options):
+    options = {"semantics": semantics, **options}
+    return torch.compile(function, backend="primrefs", options=options, fullgraph=True)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return values_and_gradients(compiled(StockProgram()), TRAINED)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_stable_gives_the_values_and_gradients_of_the_refs(trained, name):
+    assert_same_results(trained[name], values_and_gradients(RefProgram(refs.STABLE), [name])[name])
+
+
+def test_powers():
+    inputs = make_inputs(POWERS)
+    results = compiled(StockProgram())(inputs)
+    for name, expected in RefProgram(refs.STABLE)(inputs).items():
+        assert_same(results[name], expected)
+
+
+def test_the_attention_patterns_leave_our_softmax_alone():
+    def attention(q, mask):
+        return (q @ q.transpose(-2, -1) / 2.0 + mask).softmax(-1) @ q, (mask * 0.5).softmax(-1)
+
+    q, mask = torch.ones(1, 1, 2, 4), torch.tensor([[0, INF], [-INF, -INF]])
+    attended, weights = compiled(attention)(q, mask)
+    assert attended[0, 0].tolist() == [[1] * 4, [0] * 4]
+    assert weights.tolist() == [[0, 1], [0, 0]]
+
+
+def test_noise_comes_from_our_exponential():
+    assert_safe_noise(compiled(lambda x: x.exponential_(1e6), "aten"))
+    logits = torch.arange(4.0)
+    sample = compiled(F.gumbel_softmax, "aten", fallback_random=True)
+    torch.manual_seed(0)
+    expected = refs.softmax(logits - refs.exponential_like(logits).log(), 0)
+    # Only if the option reached Inductor does it draw from eager's generator.
+    torch.manual_seed(0)
+    assert_same(sample(logits), expected)
+
+
+def test_a_semantics_object_and_a_changing_bound():
+    min_norm = dataclasses.replace(refs.STABLE, clamp_tie="min_norm")
+    clamp = compiled(lambda x, bound: x.clamp(min=bound), min_norm)
+    for bound, slopes in [(1.0, [0, 1, 1]), (2.0, [0, 0, 1]), (0.5, [1, 1, 1]), (3.0, [0, 0, 0])]:
+        assert gradient(lambda x, bound=bound: clamp(x, bound), 1.0, 2.0, 3.0) == slopes
+
+
+def test_a_number_that_another_op_bakes_in_is_not_stale():
+    both = compiled(lambda x, bound: (x.clamp(min=bound), torch.full_like(x, bound)), "aten")
+    for bound in (1.5, 2.5, 0.5):
+        assert [result.item() for result in both(torch.zeros(1), bound)] == [bound, bound]
+
+
+def test_a_mode_reaches_inductor():
+    seen = []
+
+    def record(graph):
+        seen.append(torch._inductor.config.max_autotune)
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=record):
+        torch.compile(lambda x: x.relu(), backend="primrefs", mode="max-autotune-no-cudagraphs")(
+            torch.ones(2)
+        )
+    assert seen == [True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"semantics": "safe"}}, "'safe'; choose from 'stable', 'aten'"),
+        ({"options": {"semantic": "stable"}}, "'semantic'; choose from semantics, .*max_autotune"),
+        ({"mode": "fastest"}, "fastest.*max-autotune"),
+    ],
+)
+def test_an_unknown_setting_lists_the_valid_ones(settings, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(lambda x: x + 1, backend="primrefs", **settings)(torch.ones(1))
