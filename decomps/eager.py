@@ -1,8 +1,9 @@
 """`use`: unmodified eager code on the refs."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch._ops import OpOverload
 
 from ..refs.semantics import STABLE, Semantics, require_semantics
 from .catalog import Ops, select
-from .dispatcher import EagerHooks, Kernel, ThreadState, on_fake_tensors, tracing_context
+from .dispatcher import EagerHooks, Hook, Kernel, ThreadState, on_fake_tensors, tracing_context
 from .overrides import Overrides, overrides, refs_take
 
 in_force = ThreadState("primrefs.use")
@@ -23,9 +24,14 @@ class _Block:
     warned: bool = False
 
 
+_observers: list[Hook] = []
+
+
 def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     block: _Block | None = in_force.get()
     if block is None or op not in block.kernels or not refs_take(args):
+        for observer in tuple(_observers):
+            stock = functools.partial(_observed, observer, op, stock)
         return stock(*args, **kwargs)
     if on_fake_tensors() or tracing_context() is not None:
         # A traced graph outlives the block, and torch's caches would hand it to other callers.
@@ -42,7 +48,25 @@ def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict
         return block.kernels[op](*args, **kwargs)
 
 
+def _observed(observer: Hook, op: OpOverload, stock: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    return observer(op, stock, args, kwargs)
+
+
 _hooks = EagerHooks(_dispatch)
+
+
+@contextlib.contextmanager
+def observing(ops: Mapping[OpOverload, object], observer: Hook) -> Iterator[None]:
+    """Pass `observer` every thread's calls that no `use` block takes, to `ops` and maybe others.
+
+    An op has room for one hook only, so an observer shares that of `use`.
+    """
+    with _hooks.installed(ops):
+        _observers.append(observer)
+        try:
+            yield
+        finally:
+            _observers.remove(observer)
 
 
 def use(
