@@ -80,6 +80,8 @@ class OpSpec:
     inplace_variant: Callable[..., Tensor] | None = None
     supports_out: bool = True
     edges: Sequence[Edge] = ()
+    harmless: Callable[..., bool] | None = None
+    """From a call's arguments, reading no tensor: True if it can meet no edge that has a cure."""
     known: Sequence[KnownDifference] = ()
     bad_calls: Sequence[BadCall] = ()
 

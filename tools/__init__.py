@@ -1,4 +1,4 @@
-"""The checker and the command line."""
+"""The checker, watch and the command line."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,12 +6,17 @@ from .report import Report
 
 if TYPE_CHECKING:
     from .checker import check
+    from .watching.session import watch
 
-__all__ = ["Report", "check"]
+__all__ = ["Report", "check", "watch"]
 
 
 def __getattr__(name: str) -> Any:
     # The command line starts in this package, and should not wait for torch to show its help.
+    if name == "watch":
+        from .watching.session import watch
+
+        return watch
     if name != "check":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .checker import check

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .errors import UsageError
+from .errors import Interrupted, UsageError
 from .files import require_writable, write_whole
 
 
@@ -66,6 +66,20 @@ def _parser() -> argparse.ArgumentParser:
     diff.set_defaults(run=_diff)
     diff.add_argument("before", metavar="A.json")
     diff.add_argument("after", metavar="B.json")
+
+    watch = commands.add_parser(
+        "watch",
+        help="run a program, and name its lines that sit on an edge",
+        usage="%(prog)s [--json FILE] [--fail] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    watch.set_defaults(run=_watch)
+    watch.add_argument("--json", metavar="FILE", help="write the report as JSON")
+    watch.add_argument("--fail", action="store_true", help="exit 1 if there is a finding")
+    watch.add_argument("-m", action="store_true", help="run a module, as python -m does")
+    watch.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
+    )
     return parser
 
 
@@ -128,6 +142,12 @@ def _diff(options: argparse.Namespace) -> int:
     return 1 if changes(before, after) else 0
 
 
+def _watch(options: argparse.Namespace) -> int:
+    from .watching.command import watch_program
+
+    watch_program(options.command, options.m, options.json, options.fail)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = _parser().parse_args(arguments)
@@ -142,4 +162,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    except Interrupted:
+        # Python then ends by the signal, which is what stops a shell's loop.
+        sys.excepthook = lambda *error: None
+        raise KeyboardInterrupt from None
     return status

@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Something that the user gave cannot be used."""
 
 
+class Interrupted(Exception):
+    """Ctrl-C ended a watched program, and its traceback has been shown."""
+
+
 def unknown(what: str, given: object, choices: Iterable[str]) -> str:
     """A message that names the valid choices, and the nearest one."""
     names = list(choices)

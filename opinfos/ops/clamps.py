@@ -170,7 +170,8 @@ def _tie(
         title,
         applies,
         example,
-        "The input is returned before min, and min before max. The one returned gets the gradient.",
+        "The input is returned before min, and min before max. The one returned gets the gradient. "
+        "torch 2.14 gives an input on its bound half, or none if the bound is a number.",
         value=lambda x, low, high: torch.where(x < low, low, torch.where(x > high, high, x)),
         gradient=(_returned(0), _returned(1), _returned(2)),
         convention="gradient",

@@ -59,7 +59,19 @@ def _scale(largest: Callable[[Situation], Tensor]) -> Callable[[Situation], Scal
     return scale
 
 
-def _row_edges(name: str) -> list[Edge]:
+def _has_large_offset(rows: Tensor) -> Tensor:
+    """From here on, rounding the result moves torch's weights by more than 1%."""
+    spacing = row_maximum(rows).abs() * torch.finfo(rows.dtype).eps
+    return spacing > (0.02 if rows.element_size() > 2 else 0.25)
+
+
+def _loses_its_logarithm(rows: Tensor) -> Tensor:
+    """Where one element has all the weight, the result is that element and nothing is lost."""
+    total = (rows - row_maximum(rows)[..., None]).exp_().sum(-1)
+    return _has_large_offset(rows) & (total > 1.01)
+
+
+def _row_edges(name: str, spoilt_by_offset: Callable[[Tensor], Tensor]) -> list[Edge]:
     cure = f'call refs.{name}, or run the code under decomps.use(ops=["{name}"])'
     return [
         Edge(
@@ -92,11 +104,7 @@ def _row_edges(name: str) -> list[Edge]:
         ),
         Edge(
             "the row has a large offset",
-            # From here on, rounding the result moves torch's weights by more than 1%.
-            lambda rows: (
-                row_maximum(rows).abs() * torch.finfo(rows.dtype).eps
-                > (0.02 if rows.element_size() > 2 else 0.25)
-            ),
+            spoilt_by_offset,
             ([-1e9, -1e9], 0),
             "The gradient stays accurate. torch's is exp(x - result), which loses the logarithm.",
             cure=cure,
@@ -141,7 +149,7 @@ _LOGSUMEXP = OpSpec(
     ),
     samples=RowSamples(reduces=True),
     bounds=Bounds(value=3, gradient=4, second=8),
-    edges=_row_edges("logsumexp"),
+    edges=_row_edges("logsumexp", _loses_its_logarithm),
     known=[
         KnownDifference(
             "log of a sum near 1",
@@ -186,7 +194,7 @@ _LOGCUMSUMEXP = OpSpec(
     ),
     samples=RowSamples(reduces=False, longest=300, more=_small_terms_first),
     bounds=Bounds(value=4, gradient=8, second=16),
-    edges=_row_edges("logcumsumexp"),
+    edges=_row_edges("logcumsumexp", _has_large_offset),
     known=[
         KnownDifference(
             "rounded running result",

@@ -299,6 +299,7 @@ OPS = [
         samples=_without_two_bools,
         bounds=Bounds(value=3, gradient=4, second=8),
         edges=_EDGES,
+        harmless=lambda x, y: isinstance(y, (int, float)) and y >= 1,
         known=_KNOWN,
         bad_calls=[
             SHAPE_MISMATCH,
