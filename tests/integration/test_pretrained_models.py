@@ -50,24 +50,32 @@ class Subject:
         with Calls() as self.stock_calls:
             self.expected = self.train_step(self.model)
         # Eager's own distance from float64 says how close two float32 runs can be.
-        self.exact = self.train_step(copy.deepcopy(self.model).double())
+        self.exact = self.float64_step(shift=0 if translates else 1)
         self.rounding = worst_error(self.expected, self.exact)
         assert self.rounding < 1e-3
 
-    def train_step(self, forward):
-        loss = forward(**self.batch).loss
-        names, parameters = zip(*self.model.named_parameters(), strict=True)
-        return loss.detach(), dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    def train_step(self, model):
+        loss = model(**self.batch).loss
+        parameters = list(model.parameters())
+        return loss.detach(), torch.autograd.grad(loss, parameters)
+
+    def float64_step(self, shift):
+        """With a loss of its own, because transformers takes a causal model's in float32."""
+        model = copy.deepcopy(self.model).double()
+        labels = self.batch["labels"][:, shift:]
+        logits = model(**self.batch).logits[:, : labels.shape[1]]
+        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels)
+        return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
 
     def assert_trains_like_eager(self, step):
         torch.testing.assert_close(step[0], self.expected[0])
-        print("ERR", worst_error(step, self.exact), self.rounding)
         assert worst_error(step, self.exact) <= 3 * self.rounding
 
 
 def worst_error(step, exact):
     """The largest relative error of any parameter's gradient."""
-    errors = [(step[1][name] - wanted).norm() / wanted.norm() for name, wanted in exact[1].items()]
+    pairs = zip(step[1], exact[1], strict=True)
+    errors = [(got - wanted).norm() / wanted.norm() for got, wanted in pairs]
     return torch.stack(errors).max()
 
 
