@@ -45,12 +45,12 @@ def sigmoid(gradient: Tensor, output: Tensor, *, semantics: Semantics) -> Tensor
 
 
 @elementwise(dtypes=FLOATS)
-def _log_sigmoid(call: Call, x: Tensor, g: Tensor) -> Tensor:
+def _log_sigmoid(call: Call, g: Tensor, x: Tensor) -> Tensor:
     return logistic(-x) * g
 
 
 def log_sigmoid(gradient: Tensor, x: Tensor, buffer: Tensor, *, semantics: Semantics) -> Tensor:
-    return _log_sigmoid("log_sigmoid_backward", (x, gradient), semantics)
+    return _log_sigmoid("log_sigmoid_backward", (gradient, x), semantics)
 
 
 @elementwise(dtypes=FLOATS)

@@ -36,6 +36,8 @@ class Pointwise:
     scale: Callable[[Situation], Scale] = plain_scale
     cancels: bool = False
     """The expression or a derivative subtracts nearly equal terms, and needs many more bits."""
+    order: int = 2
+    """The highest derivative to work out."""
 
     @functools.cached_property
     def operand_names(self) -> list[str]:
@@ -52,7 +54,7 @@ class Pointwise:
         positions = range(len(self.operand_names))
         return [
             by
-            for order in range(3)
+            for order in range(self.order + 1)
             for by in itertools.combinations_with_replacement(positions, order)
         ]
 
@@ -142,7 +144,7 @@ class PointwiseCase(Case):
             answers[Quantity("gradient", (i,))] = gradient.summed_to(self.call.args[i].shape)
             smooth = self._smooth(partials, order=1)
             answers[Quantity("tangent", (i,))] = slope.only(smooth).times(self.tangent(i))
-        if not self.dtype.is_complex:
+        if not self.dtype.is_complex and self.oracle.order > 1:
             smooth = self._smooth(partials, order=2)
             for i, j in itertools.product(self.differentiable, repeat=2):
                 second = partials[tuple(sorted((i, j)))].only(smooth)
@@ -181,10 +183,7 @@ class PointwiseCase(Case):
             for n, by in enumerate(wanted)
         }
         slopes = [exact[by].value for by in wanted if len(by) == 1]
-        arguments = [
-            *self.operands,
-            *(torch.tensor(x, dtype=torch.float64) for x in self.parameters),
-        ]
+        arguments = self._arguments()
         partials = {}
         for by, rounded in exact.items():
             quantity = Quantity(("value", "gradient", "second")[len(by)], by)
@@ -238,6 +237,14 @@ class PointwiseCase(Case):
         if quantity.kind in ("value", "tangent"):
             return mask
         return mask.sum_to_size(self.call.args[quantity.by[-1]].shape) > 0
+
+    def lies_on(self, edge: Edge) -> bool:
+        return bool(
+            edge.applies(*(self.given if edge.before_promotion else self._arguments())).any()
+        )
+
+    def _arguments(self) -> list[Tensor]:
+        return [*self.operands, *(torch.tensor(x, dtype=torch.float64) for x in self.parameters)]
 
     def by_point(self, result: Tensor) -> Tensor:
         return result

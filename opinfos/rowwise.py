@@ -241,6 +241,9 @@ class RowwiseCase(Case):
             return self._as_result(rows)
         return self._as_input(rows.expand(self.rows.shape))
 
+    def lies_on(self, edge: Edge) -> bool:
+        return bool(edge.applies(self.oracle.rows(self.call.args[0], self.dims)).any())
+
     def by_point(self, result: Tensor) -> Tensor:
         if self.oracle.outputs != "one":
             return result

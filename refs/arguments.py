@@ -65,7 +65,7 @@ def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
 
 def wrap_dim(name: str, dim: object, ndim: int) -> int:
     """`dim` counted from the front. A 0-d tensor takes 0 and -1."""
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+    if isinstance(dim, bool) or not isinstance(dim, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name}(): a dim must be an int, not {type(dim).__name__}")
     index, count = operator.index(dim), max(ndim, 1)
     if not -count <= index < count:

@@ -8,14 +8,15 @@ from . import prims, promotion
 from .arguments import as_real_number
 from .elementwise import Call, elementwise
 from .internals import is_symbolic
-from .prims import exp, log1p, where
+from .prims import all_of, exp, isfinite, isnan, log1p, where
 from .promotion import COMPLEX, FLOATS, Number
 from .semantics import STABLE, Semantics
 
 
 def _fold(x: Tensor) -> tuple[Tensor, Tensor]:
     """Where `x` is negative, and `exp(-abs(x))`. `abs` itself would have a slope of 0 at 0."""
-    negative = (prims.real(x) if x.is_complex() else x) < 0
+    # A complex number with no finite angle is left as aten has it.
+    negative = all_of(prims.real(x) < 0, isfinite(prims.imag(x))) if x.is_complex() else x < 0
     return negative, exp(where(negative, x, -x))
 
 
@@ -26,7 +27,9 @@ def logistic(x: Tensor) -> Tensor:
 
 @elementwise(dtypes=FLOATS + COMPLEX, integers_to_float=True)
 def _sigmoid(call: Call, x: Tensor) -> Tensor:
-    return logistic(x)
+    # exp(-inf + nan * 1j) is 0, which would hide the NaN.
+    hides_nan = x.is_complex() and call.semantics._stable
+    return where(isnan(x), math.nan, logistic(x)) if hides_nan else logistic(x)
 
 
 def sigmoid(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:

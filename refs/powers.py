@@ -19,6 +19,7 @@ from .prims import (
     isinf,
     isnan,
     log,
+    none_of,
     real,
     signbit,
     where,
@@ -77,7 +78,7 @@ def _real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
     base = where(negative, -x, x)
 
     # The limits 0 and 1 are constants: the kernel's slope there would be infinite, or 0 * inf.
-    limit = any_of(base == 0, ~isfinite(base), isinf(y))
+    limit = any_of(base == 0, none_of(isfinite(base)), isinf(y))
     zero = all_of(limit, any_of(all_of(base < 1, y > 0), all_of(base > 1, y < 0)))
     one = any_of(y == 0, all_of(base == 1, isinf(y)), all_of(x == 1, isnan(y)))
     flat = any_of(zero, one)
@@ -85,21 +86,21 @@ def _real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
 
     if call.literal(1) is None:
         # A constant 1 at y = 0 has no slope in y, and the kernel there has no mixed derivative.
-        at_zero = all_of(y == 0, ~limit)
+        at_zero = all_of(y == 0, none_of(limit))
         from_log = exp(where(at_zero, y, 0) * log(where(at_zero, base, 1)))
         magnitude = _with_slope_at_origin(where(at_zero, from_log, magnitude), base, y)
 
     whole = floor(y) == y
     odd = all_of(whole, floor(y * 0.5) * 2 != y)
     sign = where(all_of(negative, odd), -1, constant(1, x))
-    return magnitude * where(all_of(x < 0, ~isinf(x), ~whole), math.nan, sign)
+    return magnitude * where(all_of(x < 0, none_of(isinf(x), whole)), math.nan, sign)
 
 
 def _complex_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
     zero = all_of(x == 0, real(y) > 0, isfinite(y))
-    one = all_of(y == 0, any_of(x == 0, ~isfinite(x)))
+    one = all_of(y == 0, any_of(x == 0, none_of(isfinite(x))))
     if call.is_number[0] or call.semantics._stable:
-        one = any_of(one, all_of(x == 1, ~isfinite(y)))
+        one = any_of(one, all_of(x == 1, none_of(isfinite(y))))
     flat = any_of(zero, one)
     result = where(one, 1, where(zero, 0, kernel(call, where(flat, 1, x), where(flat, 1, y))))
     return _with_slope_at_origin(result, x, y)

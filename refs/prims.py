@@ -1,6 +1,6 @@
 """The closed set of primitives that every ref is written in.
 
-Arithmetic, comparisons and `~` are spelled with Python's operators, and the rest is wrapped here.
+Arithmetic and comparisons are spelled with Python's operators, and the rest is wrapped here.
 Some spellings trace to other ops and are avoided: `1 - x` gives `rsub`, and export keeps `&`, `|`,
 `.to` and `.real` as ops of their own.
 """
@@ -67,6 +67,10 @@ def any_of(mask: Tensor, *more: Tensor) -> Tensor:
     for other in more:
         mask = torch.bitwise_or(mask, other)
     return mask
+
+
+def none_of(mask: Tensor, *more: Tensor) -> Tensor:
+    return torch.bitwise_not(any_of(mask, *more))
 
 
 def has_bit(x: Tensor, bit: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import prims
 from .arguments import require_tensor
-from .prims import all_of, isinf, isnan, log1p, where
+from .prims import all_of, isinf, isnan, log1p, none_of, where
 from .promotion import FLOATS
 from .rowwise import rowwise
 from .semantics import STABLE, Semantics
@@ -21,7 +21,7 @@ def _limit_of_infinite_rows(x: Tensor, maximum: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _is_masked(maximum: Tensor, row: Shifted) -> Tensor:
-    return all_of(maximum == -math.inf, ~isnan(row.excess))
+    return all_of(maximum == -math.inf, none_of(isnan(row.excess)))
 
 
 @rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)

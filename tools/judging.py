@@ -70,7 +70,7 @@ class Judge:
         verdict, case = Verdict(), request.case
         if aten is not None and aten.error is not None:
             if not self._departs(case):
-                verdict.mismatches += self._missing_error(outcome.error, aten.error)
+                verdict.mismatches += self._missing_error(request, outcome.error, aten.error)
                 return verdict
             aten = None
         if outcome.error is not None:
@@ -89,13 +89,18 @@ class Judge:
         """Whether `STABLE` gives a result for this call, which aten refuses."""
         return self.stable and case is not None and bool(case.expected[VALUE].convention.any())
 
-    def _missing_error(self, got: Exception | None, wanted: Exception) -> list[Mismatch]:
-        if got is None:
-            return [Mismatch("error", "a result", type(wanted).__name__)]
-        # Compilers wrap errors in types of their own.
-        if self.standard is Standard.REFERENCE and not isinstance(got, type(wanted)):
-            return [Mismatch("error", one_line(got), type(wanted).__name__)]
-        return []
+    def _missing_error(
+        self, request: Request, got: Exception | None, wanted: Exception
+    ) -> list[Mismatch]:
+        if self.standard is Standard.REFERENCE:
+            excused = isinstance(got, type(wanted))
+        else:
+            # Compilers wrap errors in types of their own, and a backend may take more dtypes.
+            dtype = getattr(request.call.args[0], "dtype", self.spec.dtypes[0])
+            lacks_kernel = isinstance(wanted, NotImplementedError) or dtype not in self.spec.dtypes
+            excused = got is not None or lacks_kernel
+        outcome = "a result" if got is None else one_line(got)
+        return [] if excused else [Mismatch("error", outcome, type(wanted).__name__)]
 
 
 def _form(case: Case, outcome: Outcome, aten: Outcome | None) -> list[Mismatch]:

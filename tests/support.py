@@ -1,0 +1,49 @@
+"""Helpers that several test modules share."""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from primrefs.opinfos.ops import SPECS
+
+ROOT = Path(__file__).parent.parent
+inf, nan = math.inf, math.nan
+
+each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=list(SPECS))
+
+
+def assert_same(got, wanted):
+    """Equal in every element, NaN and the sign of zero included."""
+    wanted = torch.as_tensor(wanted, dtype=got.dtype, device=got.device)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    if got.is_floating_point():
+        assert torch.equal(got.signbit() & (got == 0), wanted.signbit() & (wanted == 0))
+
+
+def leaf(values, **options):
+    return torch.tensor(values, **{"dtype": torch.float32, **options}).requires_grad_()
+
+
+def gradients(function, *operands):
+    """Of the sum of the result, as lists. The operands are lists too."""
+    leaves = [leaf(values) for values in operands]
+    return [g.tolist() for g in torch.autograd.grad(function(*leaves).sum(), leaves)]
+
+
+def of_tensors(function, args, **keywords):
+    """The call as a function of its tensors alone, and those tensors."""
+
+    def call(*tensors):
+        rest = iter(tensors)
+        return function(*(next(rest) if torch.is_tensor(x) else x for x in args), **keywords)
+
+    return call, tuple(x for x in args if torch.is_tensor(x))
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)

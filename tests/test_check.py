@@ -1,0 +1,56 @@
+"""The checker's verdict on the refs and the tables, op by op."""
+
+import pytest
+from support import each_spec
+
+from primrefs.opinfos.cases import Call
+from primrefs.opinfos.ops import SPECS
+from primrefs.opinfos.regions import REGIONS
+from primrefs.opinfos.spec import build_args
+from primrefs.tools import check
+from primrefs.tools.text import render
+
+_reports = {}
+
+
+def report_on(target, name, device):
+    if (target, name, device) not in _reports:
+        _reports[target, name, device] = check(target, ops=[name], device=device)
+    return _reports[target, name, device]
+
+
+@each_spec
+@pytest.mark.parametrize("target", ["refs", "decomps"])
+def test_passes_under_both_presets(spec, target, device):
+    report = report_on(target, spec.name, device)
+    assert report.passed, render(report)
+    assert len(report.cells) == 2 * len(spec.dtypes)
+    assert all(cell.checked > 10 for cell in report.cells)
+
+
+@pytest.mark.parametrize(
+    ("name", "difference"),
+    [
+        pytest.param(
+            name, known.name, marks=pytest.mark.xfail(reason=known.cause, raises=AssertionError)
+        )
+        for name, spec in SPECS.items()
+        for known in spec.known
+    ],
+)
+def test_agrees_with_the_cpu_kernel(name, difference):
+    assert not any(difference in cell.known for cell in report_on("refs", name, "cpu").cells)
+
+
+@each_spec
+def test_every_edge_has_an_example_that_lies_on_it(spec):
+    for edge in spec.edges:
+        case = spec.oracle.bind(Call(build_args(edge.example, edge.dtype), {}), edge.dtype, [])
+        assert case.lies_on(edge), edge.name
+
+
+@each_spec
+def test_samples_name_their_regions(spec):
+    regions = {region for dtype in spec.dtypes for region, _ in spec.calls("cpu", dtype)}
+    assert regions <= set(REGIONS)
+    assert len(regions) >= 10

@@ -1,0 +1,37 @@
+"""The error of each unary op over all 65,536 values of a half type."""
+
+import dataclasses
+
+import torch
+
+from ..opinfos.cases import Call
+from ..opinfos.expected import VALUE
+from ..opinfos.ops import SPECS
+from ..opinfos.pointwise import Pointwise
+from ..opinfos.spec import OpSpec
+from .evaluation import Depth, Request, evaluate
+
+UNARY = [
+    spec
+    for spec in SPECS.values()
+    if isinstance(spec.oracle, Pointwise) and len(spec.oracle.operand_names) == 1
+]
+
+
+def worst_errors(spec: OpSpec, dtype: torch.dtype, device: str = "cpu") -> dict[str, float]:
+    """In ULP, for the value and the gradient under `STABLE`."""
+    assert isinstance(spec.oracle, Pointwise)
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device)
+    call = Call((patterns.view(dtype),), {})
+    # Values and first derivatives need none of the extra bits, which are slow.
+    oracle = dataclasses.replace(spec.oracle, cancels=False, order=1)
+    case = oracle.bind(call, dtype, spec.edges)
+    outcome = evaluate(spec.op, Request("whole range", call, case), Depth.GRADIENT)
+    if outcome.error is not None:
+        raise outcome.error
+    errors = {}
+    for quantity, got in outcome.results.items():
+        expected = case.expected[quantity]
+        judged = expected.stated | (quantity == VALUE)
+        errors[str(quantity.kind)] = expected.error(got, quantity == VALUE)[judged].max().item()
+    return errors
