@@ -44,7 +44,7 @@ class Target(ABC):
 
 
 def takes_semantics(spec: OpSpec) -> bool:
-    return "semantics" in inspect.signature(spec.op).parameters
+    return inspect.isfunction(spec.op) and "semantics" in inspect.signature(spec.op).parameters
 
 
 def import_op(spec: OpSpec) -> tuple[str, str]:
@@ -157,17 +157,18 @@ class TableTarget(Target):
         def function(*args: Any) -> Any:
             args = spec.kernel(*args)[1] if is_kernel and spec.kernel else args
             result = decomposition(*as_dispatched(overload, args))
+            if result is NotImplemented:
+                raise NotImplementedError("the decomposition declines this call")
             return result[0] if len(overload._schema.returns) > 1 else result
 
         outcome = evaluate(function, request, self.depth(spec, request))
-        if outcome.error is not None and not self.is_differentiable:
+        if outcome.error is not None and not self.is_ours:
             outcome = evaluate(function, request, Depth.VALUE)
-        # NotImplemented is how a decomposition declines a call.
-        declined = outcome.error is not None and "NotImplementedType" in str(outcome.error)
-        return None if declined else outcome
+        declined = isinstance(outcome.error, NotImplementedError) and not request.may_raise
+        return None if declined and not self.is_ours else outcome
 
-    is_differentiable = False
-    """If not, an entry that raises under autograd is checked for its value alone."""
+    is_ours = False
+    """Someone else's entry may lack autograd, or decline a call as not implemented."""
 
     def source(self, spec: OpSpec, call: Call, semantics: str, snippet: Snippet) -> list[str]:
         entry = self._entry(spec, call, semantics)
@@ -196,7 +197,7 @@ def _refused_before_dispatch(overload: Any, request: Request) -> bool:
 
 
 class Decomps(TableTarget):
-    presets, is_differentiable = ("stable", "aten"), True
+    presets, is_ours = ("stable", "aten"), True
 
     def __init__(self) -> None:
         self.name = "decomps"

@@ -83,7 +83,7 @@ class TracedTarget(Target):
         failure = Exception()
         for requires_grad in [True, False] if self.has_gradients is None else [self.has_gradients]:
             try:
-                with torch.set_grad_enabled(requires_grad):
+                with torch.set_grad_enabled(requires_grad), _quiet():
                     return self._run_batch(spec, requests, semantics, requires_grad)
             except Exception as error:
                 failure = error
@@ -197,13 +197,11 @@ class OnnxRuntime(Exported):
     has_strides = False
 
     def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
-        with _quiet():
-            model = torch.onnx.export(self._program(function, inputs, semantics), verbose=False)
+        model = torch.onnx.export(self._program(function, inputs, semantics), verbose=False)
         assert model is not None
 
         def run(*tensors: Tensor) -> Any:
-            with _quiet():
-                results = model(*(x.contiguous() for x in tensors))
+            results = model(*(x.contiguous() for x in tensors))
             return results[0] if len(results) == 1 else results
 
         return run
@@ -225,11 +223,11 @@ class OnnxRuntime(Exported):
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter logs pages about each graph that it cannot translate."""
+    """Tracers log pages about each call that they refuse, and the finding says it in a line."""
     previous = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(previous)
