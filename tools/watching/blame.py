@@ -54,7 +54,10 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _distance(frame: FrameType) -> int:
-    return _distance_of_file(frame.f_code.co_filename)
+    file = frame.f_code.co_filename
+    if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
+        return 2  # Generated code, whose lines nobody can look up.
+    return _distance_of_file(file)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -28,10 +28,11 @@ def watched_ops() -> dict[OpOverload, OpSpec]:
         cured = [edge for edge in spec.edges if edge.cure]
         if not cured:
             continue
-        packet = getattr(torch.ops.aten, spec.aten_name or spec.name)
+        packets = [getattr(torch.ops.aten, spec.aten_name or spec.name)]
         if spec.kernel is not None:
-            packet = spec.kernel(*build_args(cured[0].example, cured[0].dtype))[0].overloadpacket
-        for overload in select(packet):
+            kernel, _ = spec.kernel(*build_args(cured[0].example, cured[0].dtype))
+            packets.append(kernel.overloadpacket)
+        for overload in select(packets):
             for op in (overload.functional, overload.in_place, overload.out):
                 if op is not None and not is_composite(op):
                     ops[op] = spec

@@ -29,7 +29,8 @@ class _Enclosing(threading.local):
     """What the calls that are under way on this thread leave for those nested in them."""
 
     is_judged = False
-    tracked: frozenset[int] = frozenset()
+    tracked: frozenset[int] | None = None
+    """The operands whose gradients the enclosing `torch.func` transforms track."""
 
 
 class Observer:
@@ -62,17 +63,20 @@ class Observer:
                 self._note_gap("compiled or exported code", frame)
                 return stock(*args, **kwargs)
             tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
-            enclosing.tracked |= {i for i, x in tensors.items() if internals.is_tracked(x)}
+            tracked = frozenset(i for i, x in tensors.items() if internals.is_tracked(x))
+            tracked |= outer or frozenset()
             if any(map(internals.is_transformed, tensors.values())):
-                enclosing.is_judged = False
+                enclosing.is_judged, enclosing.tracked = False, tracked
                 return stock(*args, **kwargs)
-            return self._judge(self._specs[op], frame, stock, args, kwargs)
+            return self._judge(self._specs[op], tracked, frame, stock, args, kwargs)
         finally:
-            enclosing.is_judged, enclosing.tracked = False, outer
+            # Under a transform, whatever follows the unwrapped call is its derivative's formula.
+            enclosing.is_judged, enclosing.tracked = outer is not None, outer
 
     def _judge(
         self,
         spec: OpSpec,
+        tracked: frozenset[int],
         frame: FrameType,
         stock: Kernel,
         args: tuple[Any, ...],
@@ -82,7 +86,7 @@ class Observer:
         counts: dict[str, Tensor] = {}
         try:
             with internals.unobserved():
-                edges = conditions.edges_that_matter(spec, args, self._enclosing.tracked)
+                edges = conditions.edges_that_matter(spec, args, tracked)
                 obstacle = _obstacle(args) if edges else None
                 if edges and obstacle is None:
                     counts = {e.name: n for e, n in conditions.count_elements(spec, args, edges)}

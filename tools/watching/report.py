@@ -78,9 +78,9 @@ class WatchReport:
             ["example", finding.example],
             [f"torch {self.torch}", finding.torch],
             ["STABLE", finding.stable],
-            *(["", line] for line in textwrap.wrap(finding.says, 76)),
-            ["cure", finding.cure],
         ]
+        rows += [["", line] for line in textwrap.wrap(finding.says, 76)]
+        rows.append(["cure", finding.cure])
         return [
             f"{finding.file}:{finding.line}: {finding.op}: {finding.edge}",
             *[f"    {finding.source}"] * bool(finding.source),

@@ -1,0 +1,482 @@
+"""What `tools.watch` reports, what it leaves alone, and what it leaves unchanged."""
+
+import dataclasses
+import gc
+import inspect
+import itertools
+import json
+import runpy
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT, inf, leaf, nan
+from torch import nn
+from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from primrefs import decomps, refs
+from primrefs.opinfos.ops import SPECS
+from primrefs.opinfos.spec import build_args
+from primrefs.tools import watch
+from primrefs.tools.watching.conditions import count_elements
+
+TIE, EMPTY = "the input is on its bound", "the row is all -inf"
+ROOT_OF_ZERO = "the base is 0 and the exponent between 0 and 1"
+CURED = [(spec, edge) for spec in SPECS.values() for edge in spec.edges if edge.cure]
+each_cured_edge = pytest.mark.parametrize(
+    ("spec", "edge"), CURED, ids=[f"{spec.name}: {edge.name}" for spec, edge in CURED]
+)
+
+
+def watched(function, *args):
+    with watch() as report:
+        function(*args)
+    return report
+
+
+def met(function, *args):
+    report = watched(function, *args)
+    assert report.not_watched == []
+    return [(finding.op, finding.edge) for finding in report.findings]
+
+
+def example(edge, tracked, device="cpu"):
+    args = build_args(edge.example, edge.dtype, device)
+    for position, x in enumerate(args):
+        if position in tracked and torch.is_tensor(x) and x.is_floating_point():
+            x.requires_grad_()
+    return args
+
+
+@each_cured_edge
+def test_an_edge_is_found_in_torch_and_not_in_its_cures(spec, edge, device):
+    args = example(edge, range(3), device)
+    assert met(spec.torch_op, *args) == [(spec.name, edge.name)]
+    assert met(spec.op, *args) == []
+    with decomps.use(ops=[spec.name]):
+        assert met(spec.torch_op, *args) == []
+
+
+@each_cured_edge
+def test_a_gradient_edge_counts_only_where_that_gradient_is_tracked(spec, edge):
+    for position, x in enumerate(edge.example):
+        if isinstance(x, list):
+            harmed = edge.harms == "value" or position in edge.harms
+            assert bool(met(spec.torch_op, *example(edge, [position]))) == harmed
+    for mode in (torch.no_grad, torch.inference_mode):
+        args = example(edge, range(3))
+        assert bool(met(mode()(spec.torch_op), *args)) == (edge.harms == "value")
+
+
+@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.harmless])
+def test_a_call_that_is_called_harmless_meets_no_edge(name):
+    spec = SPECS[name]
+    values = [-inf, -2, -1, -0.5, -0.0, 0, 0.5, 1, 1.5, 2, 3, inf, nan]
+    x = torch.tensor(values)
+    harmless = [y for y in values if spec.harmless(x, y)]
+    assert harmless
+    for y, edge in itertools.product(harmless, spec.edges):
+        if edge.cure and (edge.harms == "value" or 0 in edge.harms):
+            assert not edge.applies(x, torch.tensor(float(y))).any(), (y, edge.name)
+
+
+def test_a_new_cure_in_the_edge_data_is_watched_for(monkeypatch):
+    corner = leaf([0.5, 2.0, 3.0])
+    assert met(F.hardtanh, corner, -1, 2) == []
+    spec = SPECS["hardtanh"]
+    edges = [spec.edges[0], dataclasses.replace(spec.edges[1], cure="move it", harms=(0,))]
+    monkeypatch.setitem(SPECS, "hardtanh", dataclasses.replace(spec, edges=edges))
+    (finding,) = watched(F.hardtanh, corner, -1, 2).findings
+    assert (finding.op, finding.elements, finding.cure) == ("hardtanh", 1, "move it")
+
+
+def blocked(x):
+    return x - inf
+
+
+SPELLINGS = [
+    ("clamp", TIE, lambda x: x.clamp(min=0)),
+    ("clamp", TIE, lambda x: torch.clip(x, max=torch.zeros(()))),
+    ("clamp", TIE, lambda x: (x + 0.1).clamp_(0.1, 5)),
+    ("clamp", TIE, lambda x: (x.half() + 0.1).clamp(0.1, 5)),
+    ("clamp_min", TIE, lambda x: F.margin_ranking_loss(x, x.detach(), torch.ones_like(x))),
+    ("clamp_max", TIE, lambda x: torch.ops.aten.clamp_max(x, 0)),
+    ("pow", ROOT_OF_ZERO, lambda x: x**0.5),
+    ("pow", ROOT_OF_ZERO, lambda x: x.clone().pow_(torch.tensor(0.3))),
+    ("pow", ROOT_OF_ZERO, lambda x: torch.float_power(x, 0.5)),
+    ("pow", ROOT_OF_ZERO, lambda x: nn.LPPool1d(2, 2)(x)),
+    ("pow", "the base is negative and the exponent whole", lambda x: (-2) ** x),
+    ("xlogy", "x is 0 and y is 0", lambda x: torch.special.xlogy(0, x)),
+    ("xlogy", "x is 0 and y is 0", lambda x: F.kl_div(x + 1, x, reduction="sum")),
+    ("logsumexp", EMPTY, lambda x: torch.special.logsumexp(blocked(x), (0, 1))),
+    ("logsumexp", EMPTY, lambda x: blocked(x)[0, 0].logsumexp(0)),
+    ("logcumsumexp", EMPTY, lambda x: F.pad(x, (1, 0), value=-inf).logcumsumexp(1)),
+    ("softmax", EMPTY, lambda x: nn.Softmax(0)(blocked(x))),
+    ("softmax", EMPTY, lambda x: F.softmin(x + inf, -1, dtype=torch.float64)),
+    ("softmax", EMPTY, lambda x: torch.softmax(blocked(x).detach(), 1, out=torch.empty(2, 2))),
+    ("log_softmax", EMPTY, lambda x: F.cross_entropy(blocked(x), torch.tensor([0, 1]))),
+    ("log_softmax", "the row holds +inf", lambda x: nn.LogSoftmax(1)((x + 1e5).half())),
+    ("softmax", EMPTY, lambda x: nn.MultiheadAttention(2, 1)(x, x, x, attn_mask=x == 0)),
+    ("clamp", TIE, lambda x: torch.func.grad(lambda y: y.clamp(0, 1).sum())(x.detach())),
+    ("clamp", TIE, lambda x: torch.vmap(torch.func.grad(lambda y: y.clamp(0, 1)))(x.detach()[0])),
+    ("pow", ROOT_OF_ZERO, lambda x: torch.func.hessian(torch.pow)(x[0, 0].detach(), 0.5)),
+    ("pow", ROOT_OF_ZERO, lambda x: torch.func.jvp(lambda y: y**0.5, (x,), (x + 1,))),
+    ("pow", ROOT_OF_ZERO, lambda x: eval("x ** 0.5", {"x": x})),
+    ("softmax", EMPTY, lambda x: torch.vmap(lambda y: y.softmax(0))(blocked(x))),
+]
+
+
+@pytest.mark.parametrize(("op", "edge", "call"), SPELLINGS)
+def test_every_spelling_is_charged_once_to_the_users_line(op, edge, call):
+    report = watched(call, torch.zeros(2, 2, requires_grad=True))
+    assert report.not_watched == []
+    assert [(f.op, f.edge, f.file, f.line, f.calls) for f in report.findings] == [
+        (op, edge, __file__, call.__code__.co_firstlineno, 1)
+    ]
+
+
+def test_forward_mode_tracks_a_gradient_too():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.zeros(2), torch.ones(2))
+        assert met(torch.clamp, dual, 0, 1) == [("clamp", TIE)]
+        assert met(torch.clamp, torch.zeros(2), 0, 1) == []
+
+
+def test_calls_and_elements_are_counted_where_the_edge_was_met():
+    x = leaf([[0, 0.5, 1], [0.2, 0.5, 1]])
+    rows = torch.tensor([[-inf, 0, -inf], [-inf, -inf, -inf]])
+    with watch() as report:
+        for shift in (0, 0.01, 0):
+            (x + shift).clamp(0, 1)
+        rows.softmax(0)
+        x[0, :1].clamp_min(torch.zeros(4, 5))
+    assert [(f.op, f.calls, f.elements) for f in report.findings] == [
+        ("clamp", 2, 6),
+        ("softmax", 1, 4),
+        ("clamp_min", 1, 20),
+    ]
+    assert report.calls == 5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_offset_is_reported_where_torchs_gradient_is_wrong(dtype):
+    lowest = torch.finfo(dtype).min
+    for row in [[lowest, lowest], [1e17] * 3, [1e17, 0], [lowest], [lowest, 1, 2], [900, 900]]:
+        x = leaf(row, dtype=dtype)
+        (gradient,) = torch.autograd.grad(x.logsumexp(0), x)
+        assert bool(met(x.logsumexp, 0)) == (abs(gradient.sum().item() - 1) > 0.01), row
+
+
+@pytest.mark.parametrize(
+    ("x", "bounds", "wraps"),
+    [
+        (torch.tensor([0, 9], dtype=torch.uint8), (-1, None), True),
+        (torch.tensor(9, dtype=torch.uint8), (-1, None), True),
+        (torch.tensor([0, 9], dtype=torch.int8), (None, torch.tensor(200)), True),
+        (torch.tensor([0, 9], dtype=torch.uint8), (0, 255), False),
+        (torch.tensor([0, 9], dtype=torch.uint8), (-1, 20.5), False),
+        (torch.tensor(9, dtype=torch.uint8), (torch.tensor(-1), None), False),
+        (torch.tensor([0, 9], dtype=torch.uint8), (torch.tensor([-1]), None), False),
+    ],
+)
+def test_an_integer_bound_is_reported_where_it_wraps(x, bounds, wraps):
+    assert torch.equal(x.clamp(*bounds), refs.clamp(x, *bounds)) != wraps
+    assert bool(met(x.clamp, *bounds)) == wraps
+
+
+def test_empty_and_complex_operands_meet_nothing():
+    assert met(torch.zeros(3, 0, requires_grad=True).logsumexp, 1) == []
+    assert met(torch.zeros(0, 3, requires_grad=True).logcumsumexp, 1) == []
+    assert met(torch.zeros(0, requires_grad=True).clamp, torch.zeros(()), None) == []
+    assert met(torch.ones(2, dtype=torch.complex64, requires_grad=True).pow, 0.5) == []
+
+
+def test_torchs_own_formulas_are_not_blamed():
+    x = leaf([0, 1])
+    # The backward formula takes x ** 0.5 and then x ** -0.5, with x tracked.
+    with watch() as report:
+        (slope,) = torch.autograd.grad((x**1.5).sum(), x, create_graph=True)
+        torch.autograd.grad(slope.sum(), x, create_graph=True)
+    assert (report.findings, report.calls) == ([], 1)
+
+
+def test_an_optimizer_is_not_blamed_but_its_closure_is():
+    def step():
+        y = leaf([0, 1])
+        y.grad = torch.ones(2)
+        torch.optim.Adafactor([y]).step()  # It clamps and squares.
+        torch.optim.SGD([y], lr=1).step(lambda: (y * 0).clamp(0, 1))
+
+    report = watched(step)
+    assert [(f.op, "lambda" in f.source) for f in report.findings] == [("clamp", True)]
+    assert report.calls == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_call_counts_once(reentrant):
+    def block(x):
+        return x.clamp(0, 1).sin()
+
+    with watch() as report:
+        checkpoint(block, leaf([0, 2]), use_reentrant=reentrant).sum().backward()
+    assert [(f.source, f.calls) for f in report.findings] == [("return x.clamp(0, 1).sin()", 1)]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_fused_attention_is_not_blamed_for_a_row_that_it_mends(mode):
+    x, mask = torch.ones(2, 3), torch.tensor([[True, True], [False, False]])
+    with mode(), watch() as report:
+        result = F.scaled_dot_product_attention(x, x, x, mask)
+    assert result.tolist() == [[1, 1, 1], [0, 0, 0]]
+    assert report.findings == []
+
+
+def test_use_cures_only_its_own_ops_and_only_within_its_block():
+    x = leaf([0, 1])
+    with watch() as report:
+        with decomps.use(ops=["clamp"]):
+            (gradient,) = torch.autograd.grad(x.clamp(0, 1).sum(), x)
+            x**0.5
+        x.clamp_max(1)
+    assert gradient.tolist() == [1, 1]
+    assert [f.op for f in report.findings] == ["pow", "clamp_max"]
+
+
+def test_threads_are_watched_and_lose_no_count():
+    def work():
+        for _ in range(50):
+            leaf([0, 2]).clamp(0, 1)
+
+    with watch() as report:
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert [(f.calls, f.elements) for f in report.findings] == [(200, 200)]
+
+
+def test_watches_nest_and_end_with_their_blocks():
+    x = leaf([0])
+    with watch() as outer:
+        with watch() as inner:
+            x.clamp_min(0)
+        x.clamp_max(0)
+    x.clamp(0, 1)
+    assert [f.op for f in inner.findings] == ["clamp_min"]
+    assert [f.op for f in outer.findings] == ["clamp_min", "clamp_max"]
+
+
+def test_the_report_comes_after_an_exception_with_live_answers(capsys):
+    line = inspect.currentframe().f_lineno + 3
+
+    def crash():
+        leaf([-inf]).logsumexp(0)
+        raise KeyboardInterrupt
+
+    # None of these modes may reach the examples that the report runs.
+    with torch.autograd.set_detect_anomaly(True), decomps.use(ops=["pow"]):
+        with pytest.raises(KeyboardInterrupt), watch() as report:
+            crash()
+        assert torch.is_anomaly_enabled()
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert f"{__file__}:{line}: logsumexp: {EMPTY}\n    leaf([-inf]).logsumexp(0)\n" in err
+    assert "1 element in 1 call" in err
+    assert "call refs.logsumexp" in err
+    (finding,) = json.loads(report.to_json())["findings"]
+    assert finding["torch"] == {"value": "-inf", "gradient": "[nan, nan]"}
+    assert finding["stable"] == {"value": "-inf", "gradient": "[0.0, 0.0]"}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: leaf([0, 1]).clamp(torch.zeros(3)),
+        lambda: leaf([0, 1]).clamp_(0, 1),
+        lambda: leaf([-inf]).softmax(2),
+        lambda: torch.tensor([1], dtype=torch.int8).clamp(-500, 500),
+        lambda: torch.tensor([1]).softmax(0),
+    ],
+)
+def test_a_bad_call_raises_torchs_own_error_and_counts_for_nothing(call):
+    with pytest.raises((RuntimeError, IndexError)) as plain:
+        call()
+    with watch() as report, pytest.raises(plain.type) as seen:
+        call()
+    assert (seen.type, str(seen.value)) == (plain.type, str(plain.value))
+    assert (report.findings, report.not_watched) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "guilty", "cured"),
+    [
+        (
+            "ctc_log_space.py",
+            ["alpha = logsumexp(arrivals, 0) + emission"],
+            lambda e: e["ctc_loss"](leaf([[0, 1, 2]] * 5), torch.tensor([1, 2]), refs.logsumexp),
+        ),
+        ("clamped_states.py", ["activity = clamp(states, 0, 1)"], lambda e: e["relax"](refs.clamp)),
+        (
+            "masked_rows.py",
+            ["weights = softmax(query * tokens + padding, -1)", "total = entr(policy).sum()"],
+            lambda e: (e["attention"](refs.softmax), e["entropy"](refs.entr)),
+        ),
+    ],
+)
+def test_an_example_is_guilty_until_it_is_cured(name, guilty, cured):
+    path = str(ROOT / "examples" / name)
+    program = runpy.run_path(path)
+    findings = watched(program["main"]).findings
+    assert [(f.file, f.source) for f in findings] == [(path, source) for source in guilty]
+    assert met(cured, program) == []
+    with decomps.use(ops=[f.op for f in findings]):
+        assert met(program["main"]) == []
+
+
+def train():
+    """A healthy loop. It returns all that it computed, and where it left the random stream."""
+    torch.manual_seed(0)
+    embed, head = nn.Embedding(11, 8), nn.Linear(8, 11)
+    layer, attention = nn.TransformerEncoderLayer(8, 2, 16), nn.MultiheadAttention(8, 2, 0.1)
+    model = nn.ModuleList([embed, layer, attention, head])
+    optimizer = torch.optim.AdamW(model.parameters())
+    causal = nn.Transformer.generate_square_subsequent_mask(5)
+    seen = []
+    for _ in range(3):
+        tokens = torch.randint(11, (6, 3))
+        x = layer(embed(tokens[:-1]), causal, is_causal=True)
+        x = F.dropout(F.relu(attention(x, x, x, attn_mask=causal)[0]))
+        x = x * (x.pow(2).mean(-1, keepdim=True) + 1e-6) ** -0.5
+        logits = head(F.normalize(x, dim=-1)).flatten(0, 1)
+        loss = F.cross_entropy(logits, tokens[1:].flatten()) + logits.logsumexp(-1).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        seen += [loss.detach(), *(p.grad for p in model.parameters())]
+    return [*seen, *model.parameters(), torch.get_rng_state()]
+
+
+def test_a_healthy_loop_is_unchanged_and_reports_nothing():
+    plain = train()
+    with watch() as report:
+        seen = train()
+    assert (report.findings, report.not_watched) == ([], [])
+    assert report.calls >= 3 * 6
+    torch.testing.assert_close(seen, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("spec", dict.fromkeys(spec for spec, _ in CURED), ids=lambda s: s.name)
+def test_values_and_gradients_are_unchanged_on_every_sample(spec):
+    def outcomes():
+        for dtype in (torch.uint8, torch.float16, torch.float32):
+            for _, call in spec.calls("cpu", dtype) if dtype in spec.dtypes else ():
+                inputs = [x for x in call.args if torch.is_tensor(x) and x.is_floating_point()]
+                for x in inputs:
+                    x.requires_grad_()
+                try:
+                    y = spec.torch_op(*call.args, **call.kwargs)
+                    yield y, torch.tensor(y.stride())
+                    yield torch.autograd.grad(y.sum(), inputs) if inputs else ()
+                except RuntimeError as error:
+                    yield torch.tensor(list(str(error).encode()))
+
+    plain = list(outcomes())
+    with watch() as report:
+        seen = list(outcomes())
+    assert report.findings
+    assert report.not_watched == []
+    torch.testing.assert_close(seen, plain, rtol=0, atol=0, equal_nan=True)
+
+
+def meet_every_edge(device):
+    for spec, edge in CURED:
+        spec.torch_op(*example(edge, range(3), device))
+
+
+def test_memory_does_not_grow_with_the_steps():
+    def live_objects(steps):
+        for _ in range(steps):
+            meet_every_edge("cpu")
+        gc.collect()
+        return len(gc.get_objects())
+
+    with watch() as report:
+        early = live_objects(2)
+        late = live_objects(30)
+    assert {f.calls for f in report.findings} == {32}
+    assert late - early < 30  # Under one object a step, where a step makes dozens of calls.
+
+
+def test_no_value_is_read_on_the_host_until_the_end(monkeypatch):
+    def reads(function):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            function()
+        names = [event.name for event in profile.events()]
+        return sum(name in ("aten::_local_scalar_dense", "aten::nonzero") for name in names)
+
+    assert reads(torch.ones(()).item) == 1
+    plain = reads(lambda: meet_every_edge("cpu"))
+    # These two read a tensor without any op.
+    with watch() as report, monkeypatch.context() as patch:
+        for method in ("tolist", "numpy"):
+            patch.setattr(torch.Tensor, method, None)
+        assert reads(lambda: meet_every_edge("cpu")) == plain
+    assert (len(report.findings), report.not_watched) == (len(CURED), [])
+
+
+@each_cured_edge
+def test_an_edge_is_counted_on_a_device_that_holds_no_values(spec, edge):
+    ((_, count),) = count_elements(spec, example(edge, [], "meta"), [edge])
+    # Whether a number fits a dtype is settled on the host, where the number is.
+    assert count.device.type == ("cpu" if edge.before_promotion else "meta")
+
+
+def test_the_programs_modes_see_none_of_our_ops():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ops.append(op)
+            return op(*args, **(kwargs or {}))
+
+    x, ops = leaf([0, 1]), []
+    with watch() as report, torch.device("meta"), Recorder():
+        x.clamp(0, 1)
+    assert ops == [torch.ops.aten.clamp.default]
+    assert [f.elements for f in report.findings] == [2]
+
+
+def test_a_subclass_with_its_own_kernels_is_named_as_not_watched():
+    x = TwoTensor(torch.zeros(2), torch.zeros(2)).requires_grad_()
+    report = watched(torch.clamp, x, 0, 1)
+    assert [gap.what for gap in report.not_watched] == ["clamp on a TwoTensor"]
+
+
+@pytest.fixture
+def dynamo():
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    yield
+    counters.clear()
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("dynamo")
+def test_a_compiled_region_runs_and_is_named_as_not_watched():
+    compiled = torch.compile(lambda x: x.clamp(0, 1) * 2, backend="aot_eager", fullgraph=True)
+    x = leaf([0, 0.5])
+    with watch() as report:
+        y = compiled(x)
+        x**0.5
+    assert y.tolist() == [0, 1]
+    assert "Compiled" in y.grad_fn.name()
+    assert [f.op for f in report.findings] == ["pow"]
+    assert [(gap.what, gap.file) for gap in report.not_watched] == [
+        ("compiled or exported code", __file__)
+    ]
+    assert "not watched: code that was compiled before" in str(watched(compiled, x))
