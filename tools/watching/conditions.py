@@ -43,12 +43,13 @@ def edges_that_matter(spec: OpSpec, args: Sequence[Any], tracked: Collection[int
     """Those that could harm this call, given which operands have their gradients tracked."""
     if spec.harmless is not None and spec.harmless(*args):
         return []
+    kind = promotion.kind(_dtype(spec, args))
     return [
         edge
         for edge in spec.edges
         if edge.cure
         and (edge.harms == "value" or any(position in tracked for position in edge.harms))
-        and promotion.kind(edge.dtype) == promotion.kind(_dtype(spec, args))
+        and promotion.kind(edge.dtype) == kind
     ]
 
 
@@ -102,18 +103,17 @@ def _at_points(
     tensors = [x for x in args[:arity] if isinstance(x, Tensor)]
     shape = torch.broadcast_tensors(*tensors)[0].shape
     given = oracle.given(args)
-    if len(tensors) == 1 and tensors[0] is args[0]:
-        # The numbers are 0-d tensors by now, and must not outrank a 0-d input.
-        given[0] = torch.atleast_1d(given[0])
     for edge in wanted:
         if edge.before_promotion:
-            yield edge, _count(edge.applies(*given), shape)
+            # The numbers are 0-d tensors by now, and must not outrank a 0-d input.
+            first = torch.atleast_1d(given[0]) if len(tensors) == 1 else given[0]
+            yield edge, _count(edge.applies(first, *given[1:]), shape)
     if all(edge.before_promotion for edge in wanted):
         return
 
     dtype = _dtype(spec, args)
     device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
-    arguments = [promotion.convert(x, dtype, dtype, device) for x in oracle.given(args)]
+    arguments = [promotion.convert(x, dtype, dtype, device) for x in given]
     for number, default in itertools.zip_longest(args[arity:], oracle.defaults):
         number = default if number is None else number
         number = number(torch.finfo(dtype)) if callable(number) else number

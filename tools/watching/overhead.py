@@ -19,9 +19,26 @@ def main() -> None:
     print(
         f"torch {torch.__version__}, {torch.get_num_threads()} threads, {BATCH} x {TOKENS} tokens"
     )
+    print(f"a softmax of 64 elements: {_per_call()}")
     for attention in ("sdpa", "eager"):
         model = models.from_pretrained("distilbert/distilgpt2", attn_implementation=attention)
         print(f"{attention} attention: {_compare(model.train(), model.config.vocab_size)}")
+
+
+def _per_call(calls: int = 5000) -> str:
+    x = torch.full((64,), 0.5, requires_grad=True)
+
+    def microseconds() -> float:
+        start = time.process_time()
+        for _ in range(calls):
+            # A direct call from this package would pass for a ref's, and go unchecked.
+            torch.nn.functional.softmax(x, 0)
+        return (time.process_time() - start) / calls * 1e6
+
+    plain = microseconds()
+    with watch_silently() as report:
+        watched = microseconds()
+    return f"{plain:.0f} us plain, {watched:.0f} us watched; {report}"
 
 
 def _compare(model: torch.nn.Module, vocabulary: int) -> str:
