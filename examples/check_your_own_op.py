@@ -22,7 +22,9 @@ def opinfo(implementation):
         samples=ElementwiseSamples([(-3, 3)]),
         bounds=Bounds(value=2, gradient=2, second=2),
         edges=[
-            Edge("the input is NaN", torch.isnan, ([math.nan],), "So is the value.", math.nan, (ANY,)),
+            Edge(
+                "the input is NaN", torch.isnan, ([math.nan],), "So is the value.", math.nan, (ANY,)
+            ),
         ],
     ).opinfo()
 

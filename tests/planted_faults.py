@@ -153,10 +153,14 @@ FAULTS = {
         "clamp",
         "value",
         lambda x, low=None, high=None: (
-            torch.clamp(x, low, high) if low is None or high is None else x.clamp(max=high).clamp(low)
+            torch.clamp(x, low, high)
+            if low is None or high is None
+            else x.clamp(max=high).clamp(low)
         ),
     ),
-    "relu loses NaN": value_fault("relu", "nan-inf", lambda x: torch.where(x > 0, x, x * 0).nan_to_num(0, inf)),
+    "relu loses NaN": value_fault(
+        "relu", "nan-inf", lambda x: torch.where(x > 0, x, x * 0).nan_to_num(0, inf)
+    ),
     "relu by multiplying with a mask": value_fault("relu", "nan-inf", lambda x: x * (x > 0)),
     "maximum by one comparison": value_fault("maximum", "nan-inf", lambda a, b: a.where(a > b, b)),
     "hardtanh drops the sign of zero": value_fault(
@@ -175,16 +179,22 @@ FAULTS = {
         "gradient",
         lambda x, low=-1, high=1: torch.where(x < low, low, torch.where(x > high, high, x)),
     ),
-    "sigmoid's backward ignores upstream": Fault("sigmoid", "gradient", SigmoidIgnoringUpstream.apply),
+    "sigmoid's backward ignores upstream": Fault(
+        "sigmoid", "gradient", SigmoidIgnoringUpstream.apply
+    ),
     "logsigmoid has no slope at 0": Fault(
         "logsigmoid", "gradient", lambda x: (-(-x).relu() - (-x.abs()).exp().log1p()).contiguous()
     ),
     "softplus has a NaN gradient past its threshold": Fault(
         "softplus",
         "gradient",
-        lambda x, beta=1, limit=20: torch.where(x * beta > limit, x, (x * beta).exp().log1p() / beta),
+        lambda x, beta=1, limit=20: torch.where(
+            x * beta > limit, x, (x * beta).exp().log1p() / beta
+        ),
     ),
-    "sigmoid misses the tail of 16 lanes": Fault("sigmoid", "value", missing_tail(torch.sigmoid, 16)),
+    "sigmoid misses the tail of 16 lanes": Fault(
+        "sigmoid", "value", missing_tail(torch.sigmoid, 16)
+    ),
     "pow misses the tail of 64 lanes": Fault("pow", "value", missing_tail(torch.pow, 64)),
     "logsumexp skips the tail of a row": value_fault(
         "logsumexp",
@@ -200,12 +210,18 @@ FAULTS = {
     "xlogy flushes subnormal inputs": value_fault(
         "xlogy", "nan-inf", lambda x, y: torch.xlogy(x, flushed(promoted(x, y)[1]))
     ),
-    "softmax accumulates in float16": Fault("softmax", "value", half_accumulating_softmax, torch.float16),
-    "softmax accumulates in bfloat16": Fault("softmax", "value", half_accumulating_softmax, torch.bfloat16),
+    "softmax accumulates in float16": Fault(
+        "softmax", "value", half_accumulating_softmax, torch.float16
+    ),
+    "softmax accumulates in bfloat16": Fault(
+        "softmax", "value", half_accumulating_softmax, torch.bfloat16
+    ),
     "float64 logaddexp computes in float32": value_fault(
         "logaddexp", "value", through(torch.float32, torch.logaddexp), torch.float64
     ),
-    "sigmoid is good to 18 bits": value_fault("sigmoid", "value", lambda x: x.sigmoid() * (1 + 2**-18)),
+    "sigmoid is good to 18 bits": value_fault(
+        "sigmoid", "value", lambda x: x.sigmoid() * (1 + 2**-18)
+    ),
     "logsumexp has an unshifted exp": value_fault(
         "logsumexp", "nan-inf", lambda x, dim, keepdim=False: x.exp().sum(dim, keepdim).log()
     ),
@@ -220,11 +236,21 @@ FAULTS = {
         "log_softmax", "value", lambda x, dim, dtype=None: x - x.logsumexp(dim, keepdim=True)
     ),
     "logcumsumexp has one global shift": Fault("logcumsumexp", "nan-inf", globally_shifted_scan),
-    "logsigmoid is the log of sigmoid": value_fault("logsigmoid", "nan-inf", lambda x: x.sigmoid().log()),
-    "xlog1py adds 1 before the log": value_fault("xlog1py", "value", lambda x, y: torch.xlogy(x, y + 1)),
-    "xlogy is a plain product": value_fault("xlogy", "nan-inf", lambda x, y: x * promoted(x, y)[1].log()),
-    "pow is exp of y log x": value_fault("pow", "nan-inf", lambda x, y: (y * promoted(x, y)[0].log()).exp()),
-    "int64 pow goes through float64": value_fault("pow", "value", through(torch.float64, torch.pow), torch.int64),
+    "logsigmoid is the log of sigmoid": value_fault(
+        "logsigmoid", "nan-inf", lambda x: x.sigmoid().log()
+    ),
+    "xlog1py adds 1 before the log": value_fault(
+        "xlog1py", "value", lambda x, y: torch.xlogy(x, y + 1)
+    ),
+    "xlogy is a plain product": value_fault(
+        "xlogy", "nan-inf", lambda x, y: x * promoted(x, y)[1].log()
+    ),
+    "pow is exp of y log x": value_fault(
+        "pow", "nan-inf", lambda x, y: (y * promoted(x, y)[0].log()).exp()
+    ),
+    "int64 pow goes through float64": value_fault(
+        "pow", "value", through(torch.float64, torch.pow), torch.int64
+    ),
     "int32 maximum goes through float32": value_fault(
         "maximum", "value", through(torch.float32, torch.maximum), torch.int32
     ),
@@ -233,9 +259,13 @@ FAULTS = {
     "clamp_min keeps an integer dtype": Fault(
         "clamp_min", "dtype", lambda x, b: torch.clamp_min(x, b).to(x.dtype), torch.int32
     ),
-    "logsumexp ignores keepdim": Fault("logsumexp", "shape", lambda x, dim, keep=False: x.logsumexp(dim)),
+    "logsumexp ignores keepdim": Fault(
+        "logsumexp", "shape", lambda x, dim, keep=False: x.logsumexp(dim)
+    ),
     "relu overwrites its input": Fault("relu", "mutation", overwriting_relu),
-    "pow by 1 returns its input": Fault("pow", "aliasing", lambda x, y: x if isinstance(y, int) and y == 1 else x**y),
+    "pow by 1 returns its input": Fault(
+        "pow", "aliasing", lambda x, y: x if isinstance(y, int) and y == 1 else x**y
+    ),
     "pow takes a negative integer power": Fault(
         "pow", "error", lambda x, y: torch.pow(*promoted(x, y)), torch.int64
     ),
@@ -263,7 +293,9 @@ def caught_by_upstream_samples(fault):
                 inputs = [x for x in copies if getattr(x, "requires_grad", False)]
                 torch.manual_seed(0)
                 seed = torch.randn(result.shape).to(result.dtype)
-                results.append([result, *(torch.autograd.grad(result, inputs, seed) if inputs else ())])
+                results.append(
+                    [result, *(torch.autograd.grad(result, inputs, seed) if inputs else ())]
+                )
             try:
                 torch.testing.assert_close(*results, equal_nan=True)
             except AssertionError:

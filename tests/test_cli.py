@@ -158,7 +158,9 @@ class TestKnown:
 
     def check(self, run, folder, text, target="lossy", *more, encoding="utf-8"):
         (folder / "k.toml").write_text(text, encoding=encoding)
-        return run("check", "--ops", "relu", "--target", f"mine.py:{target}", "--known", "k.toml", *more)
+        return run(
+            "check", "--ops", "relu", "--target", f"mine.py:{target}", "--known", "k.toml", *more
+        )
 
     def test_a_first_version_accepts_the_run_and_is_strict(self, run):
         assert run(*QUICK, "--target", "mine.py:lossy", "--write-known", "k.toml")[0] == 1
@@ -181,10 +183,16 @@ class TestKnown:
 
     def test_a_narrow_entry_hides_nothing_else(self, run, folder):
         status, text = self.check(run, folder, self.ENTRY + 'region = "special values"')
-        assert (status, "in special values" in text, "in vector lengths" in text) == (1, False, True)
+        assert (status, "in special values" in text, "in vector lengths" in text) == (
+            1,
+            False,
+            True,
+        )
 
     def test_entries_outside_the_run_are_left_alone(self, run, folder):
-        other = self.ENTRY.replace("relu", "pow") + self.ENTRY + 'dtypes = ["float64"]\n' + self.ENTRY
+        other = (
+            self.ENTRY.replace("relu", "pow") + self.ENTRY + 'dtypes = ["float64"]\n' + self.ENTRY
+        )
         assert self.check(run, folder, other, "lossy", "--dtypes", "float32")[0] == 0
 
     @pytest.mark.parametrize(
@@ -223,8 +231,13 @@ class TestDiff:
         ) in text
 
     def test_the_installed_torch_differs_from_one_of_those(self, run):
-        run("check", "--target", "aten", "--ops", "clamp", "--dtypes", "float32", "--json", "r.json")
-        found = ["on its bound" in run("diff", old, "r.json")[1] for old in sorted(DATA.glob("aten-*.json"))]
+        run(
+            "check", "--target", "aten", "--ops", "clamp", "--dtypes", "float32", "--json", "r.json"
+        )
+        found = [
+            "on its bound" in run("diff", old, "r.json")[1]
+            for old in sorted(DATA.glob("aten-*.json"))
+        ]
         assert sorted(found) == [False, True]
 
     def test_findings_and_coverage(self, run):

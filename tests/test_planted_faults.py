@@ -46,7 +46,9 @@ def test_there_are_many():
 @each_spec
 def test_sound_targets_raise_no_alarm(spec):
     in_float64 = {
-        overload: lambda *args, op=overload: op(*args) if _is_special(op, args) else _widened(op, args)
+        overload: lambda *args, op=overload: (
+            op(*args) if _is_special(op, args) else _widened(op, args)
+        )
         for overload in kernels(spec)
     }
     dtypes = ["int32", "bfloat16", "float32", "complex64"]
@@ -69,8 +71,10 @@ def _widened(op, args):
 @each_spec
 def test_our_aten_table_passes_as_an_outside_target(spec):
     # The lowered pow promises its gradient at ordinary points only.
-    target = decomps.table([spec.name]) if spec.name != "pow" else dict.fromkeys(
-        kernels(spec), lambda x, y: refs.pow(x, y, semantics=refs.ATEN)
+    target = (
+        decomps.table([spec.name])
+        if spec.name != "pow"
+        else dict.fromkeys(kernels(spec), lambda x, y: refs.pow(x, y, semantics=refs.ATEN))
     )
     report = check(target, ops=[spec.name], dtypes=["float16", "float32"])
     assert report.passed, render(report)
@@ -132,7 +136,11 @@ def test_a_backend_that_raises_on_one_sample_is_checked_on_the_rest():
 
     report = check(backend, ops=["relu"], dtypes=["float32"])
     (finding,), (cell,) = report.findings, report.cells
-    assert (finding.kind, finding.region, finding.got) == ("error", "empty", "ValueError: no empty tensors")
+    assert (finding.kind, finding.region, finding.got) == (
+        "error",
+        "empty",
+        "ValueError: no empty tensors",
+    )
     assert cell.failed == 1 < cell.checked
     assert "gradient" in cell.worst_ulp
     assert_reproduces(finding, backend=backend)
@@ -146,7 +154,9 @@ def test_a_backend_gets_its_samples_in_batches():
 
 
 def test_a_backend_without_autograd_is_checked_for_values():
-    table = {aten.relu.default: lambda x: torch.empty_like(x).copy_(torch.as_tensor(x.numpy())).relu()}
+    table = {
+        aten.relu.default: lambda x: torch.empty_like(x).copy_(torch.as_tensor(x.numpy())).relu()
+    }
     (cell,) = check(table, ops=["relu"], dtypes=["float32"]).cells
     assert (cell.status, list(cell.worst_ulp)) == ("passed", ["value"])
 
@@ -157,6 +167,11 @@ def test_what_a_target_lacks_is_not_covered():
 
     report = check({aten.relu.default: aten.relu}, ops=["relu", "pow"], dtypes=["float32"])
     assert [cell.status for cell in report.cells] == ["passed", "not covered"]
-    for target in ({}, lacking, {aten.relu.default: lacking}, {aten.relu.default: lambda x: NotImplemented}):
+    for target in (
+        {},
+        lacking,
+        {aten.relu.default: lacking},
+        {aten.relu.default: lambda x: NotImplemented},
+    ):
         report = check(target, ops=["relu"], dtypes=["float32"])
         assert (report.checked, report.passed) == (0, False)

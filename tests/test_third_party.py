@@ -36,7 +36,9 @@ def test_a_plain_opinfo_is_judged_by_its_ref():
         return x.sinh() / x.cosh()
 
     assert check(ops=[plain_opinfo(torch.tanh)]).passed
-    assert "nan-inf" in {finding.kind for finding in check(ops=[plain_opinfo(overflowing)]).failures}
+    assert "nan-inf" in {
+        finding.kind for finding in check(ops=[plain_opinfo(overflowing)]).failures
+    }
     with pytest.raises(ValueError, match="has no `ref`"):
         check(ops=[plain_opinfo(torch.tanh, ref=None)])
 

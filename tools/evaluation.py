@@ -31,6 +31,8 @@ class Request:
     """aten refuses this call."""
     differentiable: bool = True
     """False if torch's own autograd fails on this call. Only the refs must do better."""
+    alone: bool = False
+    """It must keep its own length, as it will in a reproducer."""
 
 
 @dataclass

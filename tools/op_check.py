@@ -175,7 +175,9 @@ class OpCheck:
                 if failure.where.semantics == semantics
                 for call in reversed(_excerpts(failure))
             ]
-            outcomes = self.target.run(self.spec, [t.request for _, t in trials], semantics)
+            outcomes = self.target.run(
+                self.spec, [replace(t.request, alone=True) for _, t in trials], semantics
+            )
             for (number, (request, aten)), outcome in zip(trials, outcomes, strict=True):
                 verdict = self._judge(semantics)(request, outcome, aten) if outcome else Verdict()
                 for mismatch in verdict.mismatches:

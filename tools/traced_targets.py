@@ -14,8 +14,9 @@ from ..opinfos.cases import Call
 from ..opinfos.expected import Quantity
 from ..opinfos.spec import OpSpec
 from ..refs.semantics import PRESETS
-from .evaluation import Outcome, Request, cotangent, fresh, gradients, observe, tracked
+from .evaluation import Outcome, Request, fresh, gradients, observe, tracked
 from .source import Snippet
+from .stacking import stack, stacked_cotangent, stacking_key, unstack
 from .targets import Target, import_op
 
 Function = Callable[..., Any]
@@ -49,10 +50,11 @@ class TracedTarget(Target):
     def run(
         self, spec: OpSpec, requests: Sequence[Request], semantics: str
     ) -> list[Outcome | None]:
-        # A batch fails as a whole, so calls that may raise go alone.
+        # A batch fails as a whole, so bad calls go alone, and others that may raise go together.
         batches: dict[object, list[int]] = {}
         for number, request in enumerate(requests):
-            batches.setdefault(number if request.may_raise else "", []).append(number)
+            key = number if request.region == "errors" else str(request.may_raise)
+            batches.setdefault(key, []).append(number)
         outcomes: dict[int, Outcome | None] = {}
         for numbers in batches.values():
             found = self._bisect(spec, [requests[n] for n in numbers], semantics)
@@ -92,6 +94,20 @@ class TracedTarget(Target):
     def _run_batch(
         self, spec: OpSpec, requests: Sequence[Request], semantics: str, requires_grad: bool
     ) -> list[Outcome]:
+        groups: dict[object, list[int]] = {}
+        for number, request in enumerate(requests):
+            groups.setdefault(stacking_key(spec, request) or number, []).append(number)
+        stacks = [[requests[number] for number in numbers] for numbers in groups.values()]
+        outcomes: dict[int, Outcome] = {}
+        found = self._run_stacks(spec, stacks, semantics, requires_grad)
+        for numbers, members, outcome in zip(groups.values(), stacks, found, strict=True):
+            outcomes.update(zip(numbers, unstack(members, outcome), strict=True))
+        return [outcomes[number] for number in range(len(requests))]
+
+    def _run_stacks(
+        self, spec: OpSpec, stacks: Sequence[Sequence[Request]], semantics: str, requires_grad: bool
+    ) -> list[Outcome]:
+        requests = [stack(members) for members in stacks]
         calls = [
             r.call._replace(args=tuple(fresh(r.call.args, requires_grad and r.differentiable)))
             for r in requests
@@ -108,7 +124,7 @@ class TracedTarget(Target):
         live = [n for n, result in enumerate(results) if getattr(result, "requires_grad", False)]
         wanted = [(n, position, x) for n in live for position, x in tracked(calls[n].args).items()]
         if wanted:
-            seeds = [cotangent(requests[n], results[n]) for n in live]
+            seeds = [stacked_cotangent(stacks[n], results[n]) for n in live]
             found = gradients([results[n] for n in live], [x for _, _, x in wanted], seeds)
             for (n, position, _), gradient in zip(wanted, found, strict=True):
                 outcomes[n].results[Quantity("gradient", (position,))] = gradient
