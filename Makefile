@@ -5,10 +5,17 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: check test test-models lint docs
+.PHONY: check check-routes test test-models lint docs scoreboard
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
+
+# Slow: every sample is traced, and for ONNX translated too. ARGS narrows it.
+check-routes: $(INSTALLED)
+	$(BIN)/primrefs check --target tests/routes/backend.py:aten --semantics aten $(ARGS)
+	$(BIN)/primrefs check --target tests/routes/backend.py:stable --semantics stable $(ARGS)
+	$(BIN)/primrefs check --target export:primrefs $(ARGS)
+	$(BIN)/primrefs check --target onnxruntime:primrefs --known tests/routes/onnxruntime.toml $(ARGS)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
@@ -29,6 +36,18 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m primrefs.tools.reference docs/ops.md
+
+SCORED := aten torch-decomps compile:inductor onnxruntime refs
+
+# Findings are the point here, so only a status above 1 stops it.
+scoreboard: $(INSTALLED)
+	mkdir -p build/scoreboard
+	for target in $(SCORED); do \
+		$(BIN)/primrefs check --target $$target --semantics aten \
+			--json build/scoreboard/$${target#*:}.json > /dev/null || [ $$? = 1 ] || exit; \
+	done
+	$(BIN)/python -m primrefs.tools.scoreboard docs/scoreboard.md \
+		$(patsubst %,build/scoreboard/%.json,$(subst compile:,,$(SCORED)))
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

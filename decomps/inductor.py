@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from ..refs.semantics import PRESETS, Semantics
 from .catalog import select
 from .compilers import inductor_option_names, run_inductor
 from .plan import Plan
+from .pow_tracing import keeping_float_pow
 
 
 def compile_graph(
@@ -27,8 +29,10 @@ def compile_graph(
             raise ValueError(
                 f"unknown option {name!r}; choose from semantics, or Inductor's {', '.join(known)}"
             )
+    table, tensor_pow = plan.table(), torch.ops.aten.pow.Tensor_Tensor
+    table[tensor_pow] = keeping_float_pow(table[tensor_pow])
     with plan.tracing(graph):
-        return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)
+        return run_inductor(graph, inputs, table, plan.fingerprint, mode, options)
 
 
 def _semantics(choice: object) -> Semantics:

@@ -15,7 +15,7 @@ from .pow_float64 import float64_power
 
 # At most three roundings each, so within 2.5 ULP. A partial result overflows or underflows only
 # if the whole does.
-_SHORT_FORMS: dict[complex, Callable[[Tensor], Tensor]] = {
+SHORT_FORMS: dict[complex, Callable[[Tensor], Tensor]] = {
     -3: lambda x: reciprocal(x) / x / x,
     -2: lambda x: reciprocal(x) / x,
     -1.5: lambda x: reciprocal(x) / sqrt(x),
@@ -36,8 +36,8 @@ def lowered_kernel(call: Call, x: Tensor, y: Tensor) -> Tensor:
     literal = call.literal(1)
     if not (x.is_floating_point() or x.is_complex()):
         return _integer_power(x, y) if literal is None else _repeated_product(x, int(literal.real))
-    if literal in _SHORT_FORMS:
-        return _SHORT_FORMS[literal](x)
+    if literal in SHORT_FORMS:
+        return SHORT_FORMS[literal](x)
     if call.dtype == torch.float64:
         return float64_power(x, y)
     # exp magnifies the rounding of its argument by up to 2**7, so that needs the next wider dtype.

@@ -30,6 +30,8 @@ from .semantics import STABLE, Semantics
 Kernel = Callable[[Call, Tensor, Tensor], Tensor]
 """The step that has no exact formula: an integer or complex power, or one of a base >= +0."""
 
+RealPower = Callable[[Call, Tensor, Tensor, Kernel], Tensor]
+
 
 def _aten_kernel(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     literal = call.literal(1)
@@ -37,43 +39,7 @@ def _aten_kernel(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     return torch.pow(base, literal if base.is_complex() and literal is not None else exponent)
 
 
-def _check(call: Call) -> None:
-    exponent = call.operands[1]
-    if isinstance(exponent, Tensor):
-        if call.dtype == torch.bool:
-            raise NotImplementedError(f"{call.name}(): not implemented for {call.dtype}")
-    elif call.dtype in INTEGERS + HALVES:
-        if call.dtype in INTEGERS:
-            assert not isinstance(exponent, (complex, torch.SymBool))
-            require(exponent >= 0, "Integers to negative integer powers are not allowed.")
-        promotion.require_fit(exponent, call.dtype)
-
-
-@elementwise(
-    dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
-    takes_number_first=True,
-    check=_check,
-    contiguous=lambda call: call.is_number[0],
-)
-def power(call: Call, x: Tensor, y: Tensor, *, kernel: Kernel = _aten_kernel) -> Tensor:
-    literal = call.literal(1)
-    if literal == 0:
-        # Selecting from x keeps the result in the graph, with a gradient of 0.
-        return where(torch.full_like(x, True, dtype=torch.bool), 1, x)
-    if literal == 1:
-        return x.clone()
-    if literal == 2:
-        return x * x
-    if literal == 3:
-        return x * x * x
-    if call.dtype.is_floating_point:
-        return _real_power(call, x, y, kernel)
-    if call.dtype.is_complex:
-        return _complex_power(call, x, y, kernel)
-    return kernel(call, x, y)
-
-
-def _real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
+def real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
     negative = signbit(x)
     base = where(negative, -x, x)
 
@@ -94,6 +60,49 @@ def _real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
     odd = all_of(whole, floor(y * 0.5) * 2 != y)
     sign = where(all_of(negative, odd), -1, constant(1, x))
     return magnitude * where(all_of(x < 0, none_of(isinf(x), whole)), math.nan, sign)
+
+
+def _check(call: Call) -> None:
+    exponent = call.operands[1]
+    if isinstance(exponent, Tensor):
+        if call.dtype == torch.bool:
+            raise NotImplementedError(f"{call.name}(): not implemented for {call.dtype}")
+    elif call.dtype in INTEGERS + HALVES:
+        if call.dtype in INTEGERS:
+            assert not isinstance(exponent, (complex, torch.SymBool))
+            require(exponent >= 0, "Integers to negative integer powers are not allowed.")
+        promotion.require_fit(exponent, call.dtype)
+
+
+@elementwise(
+    dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
+    takes_number_first=True,
+    check=_check,
+    contiguous=lambda call: call.is_number[0],
+)
+def power(
+    call: Call,
+    x: Tensor,
+    y: Tensor,
+    *,
+    kernel: Kernel = _aten_kernel,
+    on_reals: RealPower = real_power,
+) -> Tensor:
+    literal = call.literal(1)
+    if literal == 0:
+        # Selecting from x keeps the result in the graph, with a gradient of 0.
+        return where(torch.full_like(x, True, dtype=torch.bool), 1, x)
+    if literal == 1:
+        return x.clone()
+    if literal == 2:
+        return x * x
+    if literal == 3:
+        return x * x * x
+    if call.dtype.is_floating_point:
+        return on_reals(call, x, y, kernel)
+    if call.dtype.is_complex:
+        return _complex_power(call, x, y, kernel)
+    return kernel(call, x, y)
 
 
 def _complex_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:

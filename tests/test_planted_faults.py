@@ -10,16 +10,14 @@ from support import each_spec
 from primrefs import decomps, refs
 from primrefs.refs import clamps, logsums, shifting
 from primrefs.tools import check
+from primrefs.tools.scoreboard import reproduces
 from primrefs.tools.text import render
 
 aten = torch.ops.aten
 
 
 def assert_reproduces(finding, **names):
-    with pytest.raises(Exception) as caught:  # noqa: PT011
-        exec(finding.reproducer, names)
-    expected = finding.got.split(":")[0] if finding.wanted == "a result" else "AssertionError"
-    assert caught.type.__name__ == expected, finding.reproducer
+    assert reproduces(finding, names), finding.reproducer
 
 
 def kernels(spec):

@@ -1,4 +1,4 @@
-"""The lowered pow against mpmath, over the whole range of its results."""
+"""The lowered pow against mpmath, over the whole range of its results. `-rP` shows the errors."""
 
 import math
 
@@ -21,7 +21,9 @@ def worst_error(got, x, y):
     with mpmath.workprec(160):
         points = zip(x.tolist(), y.expand(x.shape).tolist(), strict=True)
         exact = [round_number(mpmath.exp(b * mpmath.log(a)), x.dtype) for a, b in points]
-    return Expected.near(Rounded.stack(exact, x.shape, False), x.dtype).error(got).max()
+    error = Expected.near(Rounded.stack(exact, x.shape, False), x.dtype).error(got).max()
+    print(f"{x.dtype}: {error:.2f} ULP")
+    return error
 
 
 def bases(draw, count):

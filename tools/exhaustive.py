@@ -1,10 +1,14 @@
-"""The error of each unary op over all 65,536 values of a half type."""
+"""The error of each unary op over all 65,536 values of a half type.
+
+`python -m primrefs.tools.exhaustive` prints them.
+"""
 
 import dataclasses
 
 import torch
 
 from ..opinfos.cases import Call
+from ..opinfos.draws import HALVES
 from ..opinfos.expected import VALUE
 from ..opinfos.ops import SPECS
 from ..opinfos.pointwise import Pointwise
@@ -35,3 +39,9 @@ def worst_errors(spec: OpSpec, dtype: torch.dtype, device: str = "cpu") -> dict[
         judged = expected.stated | (quantity == VALUE)
         errors[str(quantity.kind)] = expected.error(got, quantity == VALUE)[judged].max().item()
     return errors
+
+
+if __name__ == "__main__":
+    for op in UNARY:
+        for half in HALVES:
+            print(op.name, half, *(f"{k} {e:.4f}" for k, e in worst_errors(op, half).items()))

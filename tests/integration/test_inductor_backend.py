@@ -14,16 +14,10 @@ from edge_program import (
     assert_same,
     assert_same_results,
     gradient,
-    make_inputs,
     values_and_gradients,
 )
 
 from primrefs import refs
-
-# Inductor takes tens of seconds to compile the gradient of a general power, so `test_backend`
-# checks those.
-POWERS = ["pow_tensor", "pow_half", "pow_fraction", "pow_number_base"]
-TRAINED = [name for name in CASES if name not in POWERS]
 
 
 def compiled(function, semantics="stable", **options):
@@ -33,19 +27,12 @@ def compiled(function, semantics="stable", **options):
 
 @pytest.fixture(scope="module")
 def trained():
-    return values_and_gradients(compiled(StockProgram()), TRAINED)
+    return values_and_gradients(compiled(StockProgram()), list(CASES))
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", list(CASES))
 def test_stable_gives_the_values_and_gradients_of_the_refs(trained, name):
     assert_same_results(trained[name], values_and_gradients(RefProgram(refs.STABLE), [name])[name])
-
-
-def test_powers():
-    inputs = make_inputs(POWERS)
-    results = compiled(StockProgram())(inputs)
-    for name, expected in RefProgram(refs.STABLE)(inputs).items():
-        assert_same(results[name], expected)
 
 
 def test_the_attention_patterns_leave_our_softmax_alone():
