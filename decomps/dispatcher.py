@@ -60,12 +60,6 @@ def tracing_context() -> object:
     return torch._guards.TracingContext.try_get()
 
 
-def beyond_reverse_mode() -> bool:
-    """Whether a `torch.func` transform or forward-mode AD is in progress."""
-    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return in_forward_mode or torch._C._are_functorch_transforms_active()
-
-
 def on_fake_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 

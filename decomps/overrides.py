@@ -37,11 +37,7 @@ def overrides(
 
 def _in_place(functional: Kernel) -> Kernel:
     def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        operands = [input, *args]
-        if torch.is_grad_enabled():
-            # The backward pass may need the values that the write destroys.
-            operands = [x.clone() if isinstance(x, Tensor) else x for x in operands]
-        result = functional(*operands, **kwargs)
+        result = functional(*outputs.kept_for_backward([input, *args]), **kwargs)
         return outputs.write_in_place(functional.__name__ + "_", result, input)
 
     return kernel

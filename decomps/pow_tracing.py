@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ..refs import prims
 from ..refs.elementwise import Call
+from ..refs.internals import beyond_reverse_mode
 from ..refs.powers import Kernel as PowerKernel
 from ..refs.powers import power, real_power
 from ..refs.prims import all_of, any_of, isfinite, isnan, log, none_of, signbit, where
 from ..refs.promotion import Operand
 from ..refs.semantics import Semantics
-from .dispatcher import Kernel, ThreadState, beyond_reverse_mode
+from .dispatcher import Kernel, ThreadState
 from .pow_lowering import SHORT_FORMS, lowered_kernel, lowered_pow
 
 _guarded_call = ThreadState("primrefs.pow")

@@ -26,12 +26,12 @@ def table(
 
 def bind(overload: Overload, ref: Ref, semantics: Semantics) -> Callable[..., Any]:
     """`ref` under these semantics, with the signature of the functional overload."""
-    names = [argument.name for argument in overload.functional._schema.arguments]
+    names = [a.name for a in overload.functional._schema.arguments if not a.kwarg_only]
 
     def decomposition(*args: Any, **kwargs: Any) -> Any:
-        # aten calls its first argument `self`, and the refs, like torch, call it `input`.
-        if not args and names[0] in kwargs:
-            args = (kwargs.pop(names[0]),)
+        # The schema's names, such as `self`, are not the refs'.
+        while len(args) < len(names) and names[len(args)] in kwargs:
+            args = (*args, kwargs.pop(names[len(args)]))
         return ref(*args, **kwargs, semantics=semantics)
 
     decomposition.__name__ = decomposition.__qualname__ = overload.entry.packets[0]

@@ -20,7 +20,7 @@ class TestBackend(TestCase):
         for sample in op.reference_inputs(device, dtype):
             args = (sample.input, *sample.args)
             # op is the ref, op.spec.torch_op the torch function, and sample.name the region.
-            self.assertEqual(run_on_backend(op, *args), op(*args), msg=sample.name)
+            torch.testing.assert_close(run_on_backend(op, *args), op(*args), equal_nan=True)
 
 
 instantiate_device_type_tests(TestBackend, globals(), only_for=("cpu", "cuda"))

@@ -73,6 +73,8 @@ class KnownDifference:
     """Marks the points of a sample, or all of it."""
     instead: Callable[..., Tensor] | None = None
     """Torch code that judges in place of the kernel where the oracle defers to torch."""
+    floor: float = 0.0
+    """aten's formula cancels terms of this size, so an outside target may lose their ULP too."""
 
 
 def apply_rule(rule: float | Callable[..., Tensor], *operands: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ class Pointwise:
     scale: Callable[[Situation], Scale] = plain_scale
     cancels: bool = False
     """The expression or a derivative subtracts nearly equal terms, and needs many more bits."""
+    rounds_parameters: bool = False
+    """The parameters become values of the result, and so have its dtype."""
     order: int = 2
     """The highest derivative to work out."""
 
@@ -126,6 +128,8 @@ class PointwiseCase(Case):
             dtype if dtype.is_floating_point or dtype.is_complex else torch.float32
         )
         self.parameters = [x(limits) if callable(x) else x for x in self.parameters]
+        if oracle.rounds_parameters and dtype.is_floating_point:
+            self.parameters = [_as_tensor(x).to(dtype).item() for x in self.parameters]
 
     def tangent(self, position: int) -> Tensor:
         return alternating_signs(self.call.args[position].shape, 5)

@@ -1,8 +1,8 @@
 """Checks on arguments. They raise the exception types that aten raises."""
 
-import numbers
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,26 +29,27 @@ def require_dtype(name: str, dtype: torch.dtype, supported: Sequence[torch.dtype
 
 
 def as_operand(name: str, value: object) -> Operand:
-    """A tensor or a Python number. NumPy's scalars become Python's."""
+    """A tensor or a Python number."""
     if isinstance(value, Tensor):
         require_tensor(name, value)
         return value
+    value = _from_numpy(value)
     if isinstance(value, _NUMBER_TYPES):
         return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Complex):
-        return float(value) if isinstance(value, numbers.Real) else complex(value)
     raise TypeError(f"{name}(): expected a Tensor or a number, not {type(value).__name__}")
 
 
 def as_real_number(name: str, value: object) -> float:
     """A parameter that takes no part in promotion. It may be symbolic."""
-    if not isinstance(value, (Tensor, complex)) and isinstance(
-        value, (numbers.Real, *_NUMBER_TYPES)
-    ):
-        return as_operand(name, value)  # type: ignore[return-value]
+    value = _from_numpy(value)
+    if isinstance(value, _NUMBER_TYPES) and not isinstance(value, complex):
+        return value  # type: ignore[return-value]
     raise TypeError(f"{name}(): expected a real number, not {type(value).__name__}")
+
+
+def _from_numpy(value: Any) -> object:
+    """NumPy's scalars become Python's, float64 too. Dynamo presents them as 0-d arrays."""
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
 
 
 def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
@@ -65,7 +66,8 @@ def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
 
 def wrap_dim(name: str, dim: object, ndim: int) -> int:
     """`dim` counted from the front. A 0-d tensor takes 0 and -1."""
-    if isinstance(dim, bool) or not isinstance(dim, (int, torch.SymInt, numbers.Integral)):
+    dim = _from_numpy(dim)
+    if isinstance(dim, bool) or not isinstance(dim, (int, torch.SymInt)):
         raise TypeError(f"{name}(): a dim must be an int, not {type(dim).__name__}")
     index, count = operator.index(dim), max(ndim, 1)
     if not -count <= index < count:

@@ -135,7 +135,8 @@ def _hardtanh_call(
     """hardtanh is the clamp that keeps its input's dtype and has no gradient at its corners."""
     require_tensor(name, input)
     require_semantics(semantics)
-    bounds: list[Operand] = [as_real_number(name, limit) for limit in limits]
+    limits = [as_real_number(name, limit) for limit in limits]
+    bounds: list[Operand] = [*limits]
     if input.dtype == torch.bool:
         raise NotImplementedError(f"{name}(): not implemented for {input.dtype}")
     if not input.dtype.is_floating_point:

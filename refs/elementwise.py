@@ -93,9 +93,7 @@ class ElementwiseOp:
         input = operands[0]
         require_tensor(name, input)
         assert isinstance(input, Tensor)
-        if torch.is_grad_enabled():
-            # The backward pass may need the values that the write destroys.
-            operands = [x.clone() if isinstance(x, Tensor) else x for x in operands]
+        operands = outputs.kept_for_backward(operands)
         result = self._evaluate(self._describe(name, operands, semantics), parameters)
         return outputs.write_in_place(name, result, input)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import prims, promotion
 from .arguments import as_real_number, require_dtype, require_tensor
-from .internals import compiling_a_gradient_transform
+from .internals import beyond_reverse_mode
 from .prims import cast, floor, frozen, isfinite, where
 from .promotion import COMPLEX, FLOATS
 
@@ -60,10 +60,10 @@ def _edit_gradient(name: str, x: Tensor, *numbers: float | None) -> Tensor:
             f"{name}(): an exported program cannot carry this gradient rule. "
             "For inference, export under torch.no_grad()."
         )
-    if compiling_a_gradient_transform():
+    if torch.compiler.is_dynamo_compiling() and beyond_reverse_mode():
         raise RuntimeError(
             f"{name}(): torch.compile would drop this gradient rule inside a torch.func "
-            "transform. Run the transform uncompiled, or use backward()."
+            "transform or in forward mode. Run that uncompiled, or use backward()."
         )
     result: Tensor = _EditGradient.apply(x, checked)  # type: ignore[no-untyped-call]
     return result
@@ -119,19 +119,24 @@ def apply_where(
 ) -> Tensor:
     """`where(condition, f(*operands), otherwise)`, whose unused elements give no NaN gradient.
 
-    `f` must be elementwise. In place of an unused element it sees a copy of a used one, so the
-    tensors that it closes over are safe as well, provided that some element is used.
+    `f` must be elementwise. In place of an unused element it sees a copy of a used one. That
+    also protects a scalar that it closes over. A tensor that varies must be an operand.
     """
     require_tensor("apply_where", condition)
     if condition.dtype != torch.bool:
         raise TypeError(f"apply_where(): condition must be a bool tensor, not {condition.dtype}")
     tensors = [x for x in operands if isinstance(x, Tensor)]
     condition = torch.broadcast_tensors(condition, *tensors)[0]
-    masked = [_with_stand_ins(condition, x) if isinstance(x, Tensor) else x for x in operands]
+    dtype = promotion.result_dtype(tensors, [False] * len(tensors))
+    masked = [
+        _with_stand_ins(condition, x, dtype) if isinstance(x, Tensor) else x for x in operands
+    ]
     return torch.where(condition, f(*masked), otherwise)
 
 
-def _with_stand_ins(used: Tensor, x: Tensor) -> Tensor:
+def _with_stand_ins(used: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.ndim == 0 and promotion.kind(x.dtype) == promotion.kind(dtype):
+        x = cast(x, dtype)  # once it has dimensions, it would win the promotion that it loses now
     # One more element at the end serves when none is used, or there is none at all.
     candidates = torch.nn.functional.pad(frozen(x).expand(used.shape).flatten(), (0, 1), value=1)
     usable = torch.nn.functional.pad(cast(used, torch.uint8).flatten(), (0, 1), value=1)

@@ -48,12 +48,14 @@ def elementwise_dim_order(operands: Sequence[Tensor]) -> list[int]:
 
 def require_all(condition: Tensor, message: str) -> None:
     """Raise a RuntimeError unless every element is true, without the host reading the tensor."""
-    torch._assert_async(condition.all(), message)
+    if not torch._C._are_functorch_transforms_active():  # it has no batching rule
+        torch._assert_async(condition.all(), message)
 
 
-def compiling_a_gradient_transform() -> bool:
-    """Whether Dynamo is tracing inside a `torch.func` transform."""
-    return torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
+def beyond_reverse_mode() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is in progress."""
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def across_devices(reduced: Tensor) -> Tensor:

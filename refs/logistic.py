@@ -64,7 +64,7 @@ def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tens
     scaled = x * scale
     if not is_symbolic(beta) and beta == 0:
         # The limit is log(2) / beta + x / 2.
-        return where(scaled > limit, x, scaled + x * 0.5 + math.inf)
+        return where(scaled > limit, x, scaled + x * 0.5 + math.copysign(math.inf, beta))
     negative, tail = _fold(scaled)
     bend = log1p(tail) / scale
     return where(scaled > limit, x, where(negative, bend, x + bend))

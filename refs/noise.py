@@ -9,7 +9,7 @@ from . import outputs, prims, promotion
 from .arguments import as_operand, as_real_number, require_dtype, require_tensor, wrap_dim
 from .gradients import straight_through
 from .internals import require, require_all
-from .prims import all_of, cast, frozen, isfinite, isinf, isnan, log, log1p, where
+from .prims import all_of, cast, frozen, isnan, log, log1p, where
 from .promotion import FLOATS, widened
 from .shifting import row_maximum
 from .softmaxes import softmax
@@ -70,14 +70,17 @@ def gumbel_softmax(
     With `hard`, the value is the exact one-hot of the winner and the gradient is the soft one.
     """
     require_tensor("gumbel_softmax", logits)
-    dim = wrap_dim("gumbel_softmax", dim, logits.ndim)
     temperature = _temperature(tau, logits)
+    logits = torch.broadcast_tensors(logits, temperature)[0]
+    dim = wrap_dim("gumbel_softmax", dim, logits.ndim)
     uniform = _uniform_like("gumbel_softmax", logits, generator)
 
     # Centring first keeps large logits from swallowing the noise, and a small tau from overflowing.
     noisy = _centred(cast(logits, uniform.dtype), dim) + gumbel_from_uniform(uniform, uniform.dtype)
     noisy = _centred(noisy, dim)
-    scaled = where(isinf(noisy), noisy, where(isinf(noisy), 0, noisy) / temperature)
+    # These weigh exactly 0, and their slope in tau could overflow.
+    negligible = noisy <= temperature * -1000
+    scaled = where(negligible, -math.inf, where(negligible, 0, noisy) / temperature)
     soft = softmax(scaled, dim)
     if hard:
         one_hot = _first_maximum(noisy, dim)
@@ -94,12 +97,15 @@ def _temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
     dtype = widened(promotion.floating(logits.dtype))
     temperature = promotion.convert(as_operand("gumbel_softmax", tau), dtype, dtype, logits.device)
     smallest = torch.finfo(dtype).smallest_normal
-    return where(temperature < smallest, smallest, temperature)
+    temperature = where(temperature < smallest, smallest, temperature)
+    # Under vmap nothing can raise for a tensor's value.
+    return where(tau > 0, temperature, math.nan) if isinstance(tau, Tensor) else temperature
 
 
 def _centred(x: Tensor, dim: int) -> Tensor:
+    """`x` less its row's maximum. Several +inf all become 0, so that the noise picks among them."""
     maximum = frozen(row_maximum(x, [dim]))
-    return x - where(isfinite(maximum), maximum, 0)
+    return where(x == math.inf, 0, x - where(maximum == -math.inf, 0, maximum))
 
 
 def _first_maximum(x: Tensor, dim: int) -> Tensor:

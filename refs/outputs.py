@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,6 +65,13 @@ def write_out(name: str, result: Tensor, out: Tensor | None, exact_dtype: bool =
         if out.stride() != result.stride():
             out.as_strided_(result.shape, result.stride())
     return out.copy_(result)
+
+
+def kept_for_backward(operands: Sequence[Any]) -> Sequence[Any]:
+    """Copies for an in-place op, whose write destroys values that the backward pass needs."""
+    if not torch.is_grad_enabled():
+        return operands
+    return [x.clone() if isinstance(x, Tensor) else x for x in operands]
 
 
 def write_in_place(name: str, result: Tensor, input: Tensor) -> Tensor:

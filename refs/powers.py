@@ -51,10 +51,7 @@ def real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
     magnitude = where(zero, 0, kernel(call, where(flat, 1, base), where(flat, 0, y)))
 
     if call.literal(1) is None:
-        # A constant 1 at y = 0 has no slope in y, and the kernel there has no mixed derivative.
-        at_zero = all_of(y == 0, none_of(limit))
-        from_log = exp(where(at_zero, y, 0) * log(where(at_zero, base, 1)))
-        magnitude = _with_slope_at_origin(where(at_zero, from_log, magnitude), base, y)
+        magnitude = _with_slope_at_origin(_with_slope_in_y(magnitude, base, y, limit), base, y)
 
     whole = floor(y) == y
     odd = all_of(whole, floor(y * 0.5) * 2 != y)
@@ -112,7 +109,15 @@ def _complex_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
         one = any_of(one, all_of(x == 1, none_of(isfinite(y))))
     flat = any_of(zero, one)
     result = where(one, 1, where(zero, 0, kernel(call, where(flat, 1, x), where(flat, 1, y))))
+    if call.literal(1) is None:
+        result = _with_slope_in_y(result, x, y, flat)
     return _with_slope_at_origin(result, x, y)
+
+
+def _with_slope_in_y(result: Tensor, x: Tensor, y: Tensor, limit: Tensor) -> Tensor:
+    """At y = 0 a constant 1 has no slope in y, and the kernel has no mixed derivative."""
+    at_zero = all_of(y == 0, none_of(limit))
+    return where(at_zero, exp(where(at_zero, y, 0) * log(where(at_zero, x, 1))), result)
 
 
 def _with_slope_at_origin(result: Tensor, x: Tensor, y: Tensor) -> Tensor:

@@ -112,7 +112,7 @@ def convert(
         if not is_symbolic(operand):
             assert isinstance(operand, (int, float, complex))
             number = fit_number(operand, via, saturate)
-            if not saturate:
+            if not (saturate or via.is_floating_point):
                 _require_64_bits(operand)
             return torch.full((), number, dtype=dtype, device=device)
         if isinstance(operand, (float, torch.SymFloat)):

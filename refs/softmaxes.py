@@ -20,24 +20,27 @@ def _limit_of_infinite_rows(x: Tensor, maximum: Tensor) -> tuple[Tensor, Tensor]
     return where(isinf(maximum), winners, x), where(isinf(maximum), 0, maximum)
 
 
+def _shifted(x: Tensor, dims: list[int], semantics: Semantics) -> tuple[Tensor, Tensor, Shifted]:
+    # aten's backward does not need the input, so callers may overwrite it. That of amax does.
+    maximum = row_maximum(x.clone() if x.requires_grad else x, dims)
+    x, peak = _limit_of_infinite_rows(x, maximum) if semantics._stable else (x, maximum)
+    return x, maximum, shift_by_maximum(x, peak, dims)
+
+
 def _is_masked(maximum: Tensor, row: Shifted) -> Tensor:
     return all_of(maximum == -math.inf, none_of(isnan(row.excess)))
 
 
 @rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)
 def _softmax(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
-    maximum = row_maximum(x, dims)
-    x, peak = _limit_of_infinite_rows(x, maximum) if semantics._stable else (x, maximum)
-    row = shift_by_maximum(x, peak, dims)
+    x, maximum, row = _shifted(x, dims, semantics)
     result = where(row.leader, 1, row.others) / (row.excess + 1)
     return where(_is_masked(maximum, row), 0, result) if semantics._stable else result
 
 
 @rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)
 def _log_softmax(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
-    maximum = row_maximum(x, dims)
-    x, peak = _limit_of_infinite_rows(x, maximum) if semantics._stable else (x, maximum)
-    row = shift_by_maximum(x, peak, dims)
+    x, maximum, row = _shifted(x, dims, semantics)
     result = where(row.leader, 0, x - row.shift) - log1p(row.excess)
     return where(_is_masked(maximum, row), -math.inf, result) if semantics._stable else result
 

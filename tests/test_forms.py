@@ -218,6 +218,33 @@ def test_numpy_scalars_are_numbers():
     x = torch.tensor([1.0, 4, nan])
     assert_same(refs.clamp(x, np.float32(2), np.int64(3)), [2, 3, nan])
     assert_same(refs.logsumexp(x[:1], np.int64(0)), 1)
+    assert_same(refs.hardtanh(x, np.float64(2), np.float64(3)), [2, 3, nan])
+    assert_same(refs.clamp_min(x[:1], np.True_), [1])
+    assert (
+        refs.gumbel_softmax(refs.exponential_like(x, np.float64(2)), np.float64(0.5)).sum() > 0.99
+    )
+
+
+def test_numpy_scalars_compile():
+    def function(x, exponent):
+        return refs.pow(refs.clamp(x, max=np.log(2)), exponent)
+
+    args = torch.rand(5), np.float32(2)
+    torch.testing.assert_close(
+        torch.compile(function, fullgraph=True, backend="eager")(*args), function(*args)
+    )
+
+
+@pytest.mark.parametrize(
+    "op", [partial(refs.softmax, dim=0), partial(refs.log_softmax, dim=0), refs.sigmoid, refs.relu]
+)
+def test_the_input_may_be_overwritten_where_aten_allows_it(op, semantics):
+    x = torch.randn(4, requires_grad=True)
+    (wanted,) = torch.autograd.grad(op(x, semantics=semantics)[0], x)
+    copy = x * 1
+    result = op(copy, semantics=semantics)
+    copy.add_(1)
+    assert_same(torch.autograd.grad(result[0], x)[0], wanted)
 
 
 def test_a_changed_default_dtype_promotes_integers_to_it():

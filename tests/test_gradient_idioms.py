@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_same, gradients, inf, leaf, nan
+from torch.autograd import forward_ad
 
 from primrefs import refs
 from primrefs.opinfos.draws import FLOATS
@@ -88,6 +89,13 @@ def test_an_edit_raises_where_it_would_be_lost(idiom, wanted):
     with pytest.raises(RuntimeError, match="would drop this gradient rule"):
         compiled(torch.func.grad(lambda x: idiom(x).sum()))(x)
 
+    def in_forward_mode(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(idiom(forward_ad.make_dual(x, x))).tangent
+
+    with pytest.raises(RuntimeError, match="would drop this gradient rule"):
+        compiled(in_forward_mode)(x)
+
 
 @each(COMPOSITIONS)
 def test_a_composition_also_survives_export_and_forward_mode(idiom, wanted):
@@ -140,7 +148,7 @@ def test_apply_where_cures_the_entropy():
     ]
 
 
-def test_apply_where_protects_what_f_closes_over():
+def test_apply_where_protects_a_scalar_that_f_closes_over():
     def function(p, weight):
         return refs.apply_where(p < 1, lambda q: weight * (1 - q).log2(), p, otherwise=p)
 
@@ -153,6 +161,11 @@ def test_apply_where_broadcasts_and_takes_numbers_and_empty_tensors():
     assert_same(result, [[-1, 1.25], [-1, 1.5]])
     assert gradients(lambda x: refs.apply_where(x > 0, torch.log, x), [-1, 0]) == [[0, 0]]
     assert refs.apply_where(torch.empty(0) > 0, torch.log, torch.empty(0)).shape == (0,)
+
+
+def test_apply_where_promotes_as_the_plain_call_would():
+    x = torch.ones(2, dtype=torch.float16)
+    assert refs.apply_where(x > 0, torch.pow, x, torch.tensor(2.0)).dtype == torch.float16
 
 
 def test_bad_arguments():

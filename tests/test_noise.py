@@ -107,13 +107,23 @@ def test_rows_that_are_not_finite():
     logits = torch.tensor([[-inf, -inf], [inf, 0], [nan, 0]])
     for hard in (False, True):
         assert_same(refs.gumbel_softmax(logits, hard=hard), [[0, 0], [1, 0], [nan, nan]])
-    assert refs.gumbel_softmax(torch.tensor([inf, inf]), hard=True).sum() == 1
+    tied = refs.gumbel_softmax(torch.tensor([0, inf, inf]).expand(4000, 3), hard=True)
+    torch.testing.assert_close(tied.mean(0), torch.tensor([0, 0.5, 0.5]), rtol=0.06, atol=0)
 
 
-def test_a_learnt_temperature_gets_a_finite_gradient():
-    tau = leaf(0.5)
-    refs.gumbel_softmax(torch.tensor([0, 1, -inf]), tau)[0].backward()
-    assert 0 < tau.grad.abs() < inf
+@pytest.mark.parametrize("mask", [-inf, torch.finfo().min, -1e37])
+def test_a_learnt_temperature_gets_a_finite_gradient(mask):
+    tau = leaf([[0.5], [1e-20]])
+    refs.gumbel_softmax(torch.tensor([0, 1, mask]), tau)[:, 0].sum().backward()
+    assert 0 < tau.grad[0].abs() < inf
+    assert tau.grad[1] == 0
+
+
+def test_temperatures_broadcast_and_vmap():
+    logits, taus = torch.zeros(3), torch.tensor([1.0, 2])
+    torch.testing.assert_close(refs.gumbel_softmax(logits, taus[:, None]).sum(-1), torch.ones(2))
+    mapped = torch.vmap(lambda tau: refs.gumbel_softmax(logits, tau).sum(), randomness="same")
+    torch.testing.assert_close(mapped(taus - 1), torch.tensor([nan, 1]), equal_nan=True)
 
 
 @pytest.mark.parametrize("bad", [0, -1.0, nan])

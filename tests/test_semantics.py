@@ -126,6 +126,9 @@ class TestPow:
 
     def test_mixed_derivative_at_exponent_zero(self, pow):
         assert second(pow, 0, 1, [2], [0]) == second(pow, 1, 0, [2], [0]) == [0.5]
+        x, y = (leaf(value, dtype=torch.complex64) for value in (2, 0))
+        (slope,) = torch.autograd.grad(pow(x, y).real, x, create_graph=True)
+        assert torch.autograd.grad(slope.real, y)[0] == 0.5
 
     def test_integers(self, pow):
         assert pow(t([3]), 39).item() == 4052555153018976267
@@ -246,6 +249,11 @@ def test_hardtanh_limits_saturate_under_stable_alone():
     for limits in ((-1, 5), (0, 500), (0, inf)):
         with pytest.raises(RuntimeError):
             refs.hardtanh(x, *limits, semantics=refs.ATEN)
+
+
+def test_unusual_parameters():
+    assert_same(refs.nan_to_num(t([inf]), posinf=10**30), [1e30])
+    assert_same(refs.softplus(t([1.0]), beta=-0.0), [-inf])
 
 
 def test_semantics_is_frozen_and_checked():

@@ -94,6 +94,8 @@ def test_the_other_overloads_match_their_kernels(semantics):
         assert packets(graph.graph) <= refs.PRIMITIVES, overload
         got, wanted = graph(*tensors), overload(*args)
         torch.testing.assert_close(got, wanted, msg=lambda text, op=overload: f"{op}: {text}")
+        by_name = dict(zip((a.name for a in overload._schema.arguments), args, strict=False))
+        torch.testing.assert_close(table[overload](**by_name), got)
         if torch.is_tensor(got):
             assert significant_strides(got) == significant_strides(wanted), overload
 

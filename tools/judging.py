@@ -241,12 +241,17 @@ class _Comparison:
             assert self.aten is not None
             at_nan = self.case.by_point(self.aten.results[VALUE].isnan().cpu())
             passes |= self.case.touched(at_nan, self.quantity) & ~self.expected.convention
+            # Where STABLE puts 0 for an infinite slope, its sign follows that of a zero operand.
+            passes |= kernel.isinf() & self.got.isinf() & (self.expected.value == 0)
         for known, covered in self._known() if not passes.all() else ():
             borrowed = (
                 own_error.where(covered & self.speaks, 0.0).max().clamp(max=_MOST_BORROWED_ULP)
             )
             unsigned_error = self.expected.error(self.got)
             as_inexact = self.speaks & (unsigned_error <= allowed + own_error + borrowed)
+            if known.floor:
+                lost = known.floor * torch.finfo(self.expected.dtype).eps * _SPARE_ULP
+                as_inexact |= self.speaks & ((self.got - self.expected.value).abs() <= lost)
             passes |= covered & (as_inexact | self._agrees_with_stand_in(known))
         self._report(~passes & self.speaks, None, self.error, allowed)
         self._report(~passes & ~self.speaks, kernel, distance, room)

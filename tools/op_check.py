@@ -229,6 +229,8 @@ def _show(x: object, request: Request) -> str:
 
 def _excerpts(failure: Failed) -> list[Call]:
     case, mismatch = failure.request.case, failure.mismatch
+    if case is not None and mismatch.kind == "error" and case.cotangent.numel():
+        return case.excerpts(VALUE, (0,) * case.cotangent.ndim)
     if case is None or isinstance(mismatch.got, (str, tuple, list, torch.dtype)):
         return []
     return case.excerpts(mismatch.quantity, mismatch.index)

@@ -70,7 +70,8 @@ class TracedTarget(Target):
             return [*attempt]
         if len(requests) == 1:
             lacking = self.lacks(attempt) and not requests[0].may_raise
-            return [None if lacking else Outcome(attempt, with_gradients=bool(self.has_gradients))]
+            with_gradients = bool(self.has_gradients) and requests[0].differentiable
+            return [None if lacking else Outcome(attempt, with_gradients=with_gradients)]
         # If even the plainest call is lacking, so is the op in this dtype.
         is_whole = self.lacks(attempt) and requests[0].region == "ordinary"
         if is_whole and self._bisect(spec, requests[:1], semantics) == [None]:

@@ -16,7 +16,7 @@ from ..edges import Edge, KnownDifference, any_nan
 from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample, Sampler
 from ..spec import BadCall, Bounds, OpSpec
-from .common import SHAPE_MISMATCH, against_numbers, inf, nan, refuses
+from .common import SHAPE_MISMATCH, against_numbers, inf, is_half, nan, refuses
 
 EXACT = Bounds(value=0, gradient=0, second=0)
 
@@ -275,6 +275,8 @@ _CLAMP = OpSpec(
 
 def _hardtanh_samples(draw: Draws) -> Iterator[Sample]:
     yield from against_numbers(draw, (..., 0, 6), (..., 0.5, 2.5), (..., 1, 1))
+    if draw.dtype.is_floating_point:
+        yield Sample("ties", (draw.tensor([0.1, -0.1]), -0.1, 0.1))
 
 
 def _with_unsigned_limits(sampler: Sampler) -> Sampler:
@@ -297,6 +299,7 @@ _HARDTANH = OpSpec(
     oracle=Pointwise(
         lambda x, low=-1.0, high=1.0: Piecewise((low, x < low), (high, x > high), (x, True)),
         on_integers=lambda span, x, low, high: min(max(x, int(low)), int(high)),
+        rounds_parameters=True,
     ),
     samples=_with_unsigned_limits(ElementwiseSamples([(-3, 3)], _hardtanh_samples)),
     bounds=EXACT,
@@ -317,6 +320,14 @@ _HARDTANH = OpSpec(
             value=lambda x, low, high: x,
             gradient=(0,),
         ),
+    ],
+    known=[
+        KnownDifference(
+            "unrounded limit",
+            "For a half type aten's forward rounds the limits, and its backward does not.",
+            "gradient",
+            lambda case: is_half(case) and len(case.call.args) > 1,
+        )
     ],
     bad_calls=[
         BadCall(([1], 2, 1), ValueError, "cannot be greater"),

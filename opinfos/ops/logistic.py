@@ -70,6 +70,7 @@ _SIGMOID = OpSpec(
             "aten's gradient is y * (1 - y), which loses the upper tail and has y's errors.",
             "gradient",
             lambda case: (case.operands[0].real > 1) | (case.operands[0].real < -88),
+            floor=1,
         ),
         HALF_PRECISION_BACKWARD,
     ],

@@ -156,6 +156,7 @@ _LOGSUMEXP = OpSpec(
             "aten adds small terms to the maximum's 1 before the logarithm, and loses them.",
             "value",
             _near_zero,
+            floor=1,
         ),
         KnownDifference(
             "half-precision sum",

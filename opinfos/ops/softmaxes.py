@@ -95,6 +95,7 @@ def _softmax(
                 "aten's backward forms 1 - p from the rounded weight p, and loses the tail.",
                 "gradient",
                 _has_leader,
+                floor=1,
             ),
             HALF_PRECISION_BACKWARD,
         ],
@@ -128,6 +129,7 @@ OPS = [
                 "aten adds small terms to the maximum's 1 before the logarithm, and loses them.",
                 "value",
                 _has_leader,
+                floor=1,
             )
         ],
         edges=[_masked_element("Their values are -inf, and their gradients the limit.")],
