@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import prims, promotion
 from .arguments import as_real_number, require_dtype, require_tensor
-from .internals import beyond_reverse_mode
+from .internals import beyond_reverse_mode, is_exporting
 from .prims import cast, floor, frozen, isfinite, where
 from .promotion import COMPLEX, FLOATS
 
@@ -55,7 +55,7 @@ def _edit_gradient(name: str, x: Tensor, *numbers: float | None) -> Tensor:
     require_tensor(name, x)
     require_dtype(name, x.dtype, FLOATS + COMPLEX)
     checked = tuple(None if n is None else as_real_number(name, n) for n in numbers)
-    if torch.compiler.is_exporting() and torch.is_grad_enabled() and x.requires_grad:
+    if is_exporting() and torch.is_grad_enabled() and x.requires_grad:
         raise RuntimeError(
             f"{name}(): an exported program cannot carry this gradient rule. "
             "For inference, export under torch.no_grad()."

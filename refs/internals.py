@@ -52,6 +52,11 @@ def require_all(condition: Tensor, message: str) -> None:
         torch._assert_async(condition.all(), message)
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which Dynamo in torch 2.11 takes to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def beyond_reverse_mode() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is in progress."""
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0

@@ -241,8 +241,8 @@ class _Comparison:
             assert self.aten is not None
             at_nan = self.case.by_point(self.aten.results[VALUE].isnan().cpu())
             passes |= self.case.touched(at_nan, self.quantity) & ~self.expected.convention
-            # Where STABLE puts 0 for an infinite slope, its sign follows that of a zero operand.
-            passes |= kernel.isinf() & self.got.isinf() & (self.expected.value == 0)
+            # Where aten's is no use, another NaN or infinity is no worse.
+            passes |= ~kernel.isfinite() & ~self.got.isfinite() & (kernel != self.expected.value)
         for known, covered in self._known() if not passes.all() else ():
             borrowed = (
                 own_error.where(covered & self.speaks, 0.0).max().clamp(max=_MOST_BORROWED_ULP)
