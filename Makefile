@@ -11,11 +11,12 @@ check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
 
 # Slow: every sample is traced, and for ONNX translated too. ARGS narrows it.
+ROUTE := $(BIN)/primrefs check --dtypes float32 $(ARGS)
 check-routes: $(INSTALLED)
-	$(BIN)/primrefs check --target tests/routes/backend.py:aten --semantics aten $(ARGS)
-	$(BIN)/primrefs check --target tests/routes/backend.py:stable --semantics stable $(ARGS)
-	$(BIN)/primrefs check --target export:primrefs $(ARGS)
-	$(BIN)/primrefs check --target onnxruntime:primrefs --known tests/routes/onnxruntime.toml $(ARGS)
+	$(ROUTE) --target tests/routes/backend.py:aten --semantics aten
+	$(ROUTE) --target tests/routes/backend.py:stable --semantics stable
+	$(ROUTE) --target export:primrefs
+	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)

@@ -121,12 +121,13 @@ def frozen(x: Tensor) -> Tensor:
 
 def sum(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The sum over `dims`, which are kept with length 1."""
-    return across_devices(torch.sum(x, list(dims), keepdim=True))
+    # torch reduces a 0-d tensor over dim 0, but ONNX does not.
+    return across_devices(torch.sum(x, list(dims), keepdim=True)) if x.ndim else x
 
 
 def amax(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The maximum over `dims`, which are kept with length 1. Ties share the gradient equally."""
-    return across_devices(torch.amax(x, list(dims), keepdim=True))
+    return across_devices(torch.amax(x, list(dims), keepdim=True)) if x.ndim else x
 
 
 def pad(x: Tensor, dim: int, before: int, value: float) -> Tensor:

@@ -16,7 +16,7 @@ ROUTES = ROOT / "tests" / "routes"
         (f"{ROUTES / 'backend.py'}:stable", "stable", ["clamp_min", "logsumexp"]),
         ("compile:primrefs", "stable", ["relu"]),
         ("export:primrefs", "stable", ["logsumexp", "xlogy"]),
-        ("onnxruntime:primrefs", "stable", ["relu", "logsigmoid"]),
+        ("onnxruntime:primrefs", "stable", ["relu", "logsumexp"]),
     ],
     ids=["backend, aten", "backend, stable", "inductor", "export", "onnxruntime"],
 )
