@@ -20,6 +20,7 @@ lossy = {aten.relu.default: lambda x: torch.where(x.isnan(), 0, x.relu())}
 sound = {aten.relu.default: aten.relu}
 packets = {aten.relu: aten.relu}
 number = 3
+wild = {aten.relu.default: lambda x: x.relu().where(x != 0.5, 1.797e308 * 2.0**-53)}
 def rude(function, inputs):
     raise ValueError("<script>alert(1)</script> & \\x1b[31m \\"quoted\\" \\x7f \\U0001f600")
 """
@@ -118,6 +119,21 @@ def test_the_same_seed_gives_the_same_report_in_any_number_of_processes(run, fol
     assert run_python("-c", command, *arguments, "--json", "b.json", "--jobs", "2").returncode == 1
     assert (folder / "a.json").read_text() == (folder / "b.json").read_text()
     assert Report.load("a.json").cells != Report.load("c.json").cells
+
+
+def test_an_enormous_error_still_makes_a_report(run):
+    run(
+        "check",
+        "--target",
+        "mine.py:wild",
+        "--ops",
+        "relu",
+        "--dtypes",
+        "float64",
+        "--json",
+        "r.json",
+    )
+    assert Report.load("r.json").cells[0].worst_ulp["value"] == 1e18
 
 
 def test_a_failed_write_keeps_the_old_report(run, folder, monkeypatch):

@@ -21,8 +21,11 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An error's type and first line, with no character that could steer a terminal."""
+    """An error's type and its cause's first line, with nothing that could steer a terminal."""
+    root = error
+    while root.__cause__ is not None:  # compilers wrap the cause in advice
+        root = root.__cause__
     # A line that ends in a colon only announces the cause.
-    first = str(error).strip().replace(":\n", ": ").partition("\n")[0][:300]
+    first = str(root).strip().replace(":\n", ": ").partition("\n")[0][:300]
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in first)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

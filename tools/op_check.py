@@ -243,7 +243,8 @@ def _awkwardness(failure: Failed) -> tuple[bool, int]:
 
 
 def _short(number: float) -> float:
-    return float(f"{number:.3g}")
+    """Three digits of an error. It stops at 1e18, since JSON has no inf."""
+    return float(f"{min(number, 1e18):.3g}")
 
 
 class _Profile:
@@ -262,7 +263,7 @@ class _Profile:
             if math.isfinite(x) and x != 0 and not math.isnan(error):
                 exponent = math.log2(abs(x))
                 key = (x < 0, round(math.copysign(math.log2(1 + abs(exponent)) * 3, exponent)))
-                self._worst[key] = max(self._worst.get(key, (0.0, x)), (min(error, 1e18), x))
+                self._worst[key] = max(self._worst.get(key, (0.0, x)), (error, x))
 
     def points(self) -> list[list[float]]:
         return sorted([x, _short(error)] for error, x in self._worst.values())
