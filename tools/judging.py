@@ -194,12 +194,16 @@ class _Comparison:
             binding & kernel.isfinite() & (convention | ~self.case.touched(at_nan, self.quantity))
         )
 
+    def _units_beside(self, other: Tensor) -> Expected:
+        """Where the oracle has no answer, a ULP is that of torch's."""
+        if not (other.is_floating_point() or other.is_complex()):
+            return self.expected
+        rounded = other.isfinite() & (other != 0)
+        return self.expected.with_unit(~self.speaks, ulp(other, self.expected.dtype) * rounded)
+
     def _distance(self, other: Tensor) -> Tensor:
-        """From torch's answer. Where the oracle has none, a ULP is that of torch's."""
-        expected = self.expected
-        if other.is_floating_point() or other.is_complex():
-            silent = ~self.speaks & other.isfinite() & (other != 0)
-            expected = expected.with_unit(~self.speaks, ulp(other, expected.dtype) * silent)
+        """From torch's answer."""
+        expected = self._units_beside(other)
         distance = expected.distance(self.got, other, self.is_value)
         if other.is_complex():
             # Which parts of a complex infinity are NaN differs between aten's own kernels.
@@ -269,7 +273,7 @@ class _Comparison:
             kinds = {"nan-inf": special, "zero-sign": sign & ~special, "value": ~sign & ~special}
         else:
             kinds = {_DERIVATIVE_KINDS[self.quantity.kind]: failed}
-        tolerance = (self.expected.unit * allowed).nan_to_num(nan=0.0)
+        tolerance = (self._units_beside(wanted).unit * allowed).nan_to_num(nan=0.0)
         for kind, mask in kinds.items():
             if (mask := mask & failed).any():
                 flat = distance.where(mask, -1.0).argmax()

@@ -66,7 +66,10 @@ def _assertion(request: Request, snippet: Snippet, mismatch: Mismatch, grad: boo
         return [*lines, f"assert repr(got) == {literal(wanted)!r}, got"]
     if mismatch.tolerance == 0 or cmath.isinf(wanted):
         return [*lines, f"assert got == {literal(wanted)}, got"]
-    return [*lines, f"assert abs(got - {literal(wanted)}) <= {mismatch.tolerance:.3g}, got"]
+    return [
+        *lines,
+        f"assert got == got and abs(got - {literal(wanted)}) <= {mismatch.tolerance:.3g}, got",
+    ]
 
 
 def _derivative(request: Request, snippet: Snippet, mismatch: Mismatch) -> list[str]:
