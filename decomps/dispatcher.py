@@ -13,7 +13,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from ..refs.promotion import convert, kind
+from ..refs.promotion import WIDE_UNSIGNED, convert, kind
 
 Kernel = Callable[..., Any]
 Hook = Callable[[OpOverload, Kernel, tuple[Any, ...], dict[str, Any]], Any]
@@ -176,6 +176,9 @@ def _with_tensors(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if number is not None and not isinstance(number, torch.Tensor):
             other = next(x for x in args if isinstance(x, torch.Tensor))
             dtype = torch.result_type(other, number)
+            if dtype in WIDE_UNSIGNED:
+                # These promote with no integer, and only ops that give floats take them.
+                dtype = torch.get_default_dtype()
             dtype = dtype if kind(dtype) >= 2 else torch.int64
             restored[position] = convert(number, dtype, dtype, torch.device("cpu"))
     return tuple(restored)

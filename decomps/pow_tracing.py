@@ -50,7 +50,7 @@ class _RealPower(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             slope = y * torch.pow(base, y - 1)
             slope = where(signbit(result) != signbit(x), -slope, slope)
-            slope = where(isnan(result), math.nan, slope)
+            slope = where(all_of(isnan(result), x < 0), math.nan, slope)
             by_x = where(any_of(y == 0, all_of(flat, y != 1)), 0, upstream * slope)
         if ctx.needs_input_grad[2]:
             by_y = where(flat, 0, upstream * (result * log(base)))

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -19,3 +21,10 @@ def semantics(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled_yet():
+    """watch reports that earlier compiled code is out of its sight, also an earlier test's."""
+    if "torch._dynamo.utils" in sys.modules:
+        sys.modules["torch._dynamo.utils"].counters.clear()

@@ -294,3 +294,10 @@ def test_in_a_fresh_process_it_loads_no_compiler_fools_no_probe_and_leaves_nothi
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True)
     assert (done.returncode, done.stderr.decode()) == (0, "")
+
+
+def test_a_number_beside_a_wide_unsigned_tensor_still_reaches_torch():
+    x = torch.tensor(4, dtype=torch.uint16)
+    wanted = torch.special.xlog1py(x, 6)
+    with decomps.use():
+        assert_same(torch.special.xlog1py(x, 6), wanted)
