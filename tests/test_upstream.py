@@ -71,7 +71,7 @@ def assert_matches(spec, sample, got, wanted):
 def test_reference_inputs(spec, device):
     count = 0
     for info in upstream(spec):
-        for dtype in info.supported_dtypes(device) - {torch.complex32}:
+        for dtype in sorted(info.supported_dtypes(device) - {torch.complex32}, key=str):
             for sample in info.reference_inputs(device, dtype, set_seed=False):
                 wanted = attempt(info.op, sample)
                 got = attempt(spec.op, sample, semantics=refs.ATEN)
