@@ -16,7 +16,7 @@ from ..edges import Edge, KnownDifference, any_nan
 from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample, Sampler
 from ..spec import BadCall, Bounds, OpSpec
-from .common import SHAPE_MISMATCH, against_numbers, inf, is_half, nan, refuses
+from .common import SHAPE_MISMATCH, against_numbers, inf, is_half, nan, refuses, use_the_ref
 
 EXACT = Bounds(value=0, gradient=0, second=0)
 
@@ -91,8 +91,6 @@ ZERO_SIGN = KnownDifference(
     _zeros_of_both_signs,
 )
 
-_TIE_CURE = 'call refs.{}, or run the code under decomps.use(ops=["clamp"])'
-
 
 def _one_bound(name: str, beyond: Callable[[Any, Any], Any], pick: Callable[..., int]) -> OpSpec:
     def tie(title: str, applies: Callable[..., Tensor], at: float, cure: str | None) -> Edge:
@@ -137,7 +135,7 @@ def _one_bound(name: str, beyond: Callable[[Any, Any], Any], pick: Callable[...,
                 "the input is on its bound",
                 lambda x, b: (x == b) & b.isfinite(),
                 1,
-                _TIE_CURE.format(name),
+                use_the_ref(name, "clamp"),
             ),
             tie("the input is on an infinite bound", operator.eq, inf, None),
         ],
@@ -243,7 +241,7 @@ _CLAMP = OpSpec(
             "the input is on its bound",
             lambda x, low, high: ((x == low) & low.isfinite()) | ((x == high) & high.isfinite()),
             ([0, 0.5, 1], 0, 1),
-            _TIE_CURE.format("clamp"),
+            use_the_ref("clamp"),
         ),
         _tie("the bounds are equal", lambda x, low, high: low == high, ([0], [1], [1]), None),
         _tie(

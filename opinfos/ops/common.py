@@ -16,6 +16,11 @@ from ..spec import BadCall
 inf, nan = math.inf, math.nan
 
 
+def use_the_ref(name: str, selected_by: str | None = None) -> str:
+    """The usual cure. `selected_by` is the name that `use` should be given, if another."""
+    return f'call refs.{name}, or run the code under decomps.use(ops=["{selected_by or name}"])'
+
+
 def nan_operand(*example: Any) -> Edge:
     gradient = (ANY,) * len(example)
     return Edge("an operand is NaN", any_nan, example, "The value is NaN.", nan, gradient)

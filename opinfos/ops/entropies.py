@@ -23,6 +23,7 @@ from .common import (
     nan,
     nan_operand,
     refuses,
+    use_the_ref,
 )
 
 
@@ -60,7 +61,7 @@ def _times_log(
                 "The value is 0, with no gradient. torch's gradient for y is NaN.",
                 value=0,
                 gradient=(0, 0),
-                cure=f'call refs.{name}, or run the code under decomps.use(ops=["{name}"])',
+                cure=use_the_ref(name),
                 harms=(1,),
             ),
             Edge(
@@ -135,7 +136,7 @@ _ENTR = OpSpec(
             "The value is 0. Its slope is infinite, so the gradient is 0.",
             value=0,
             gradient=(0,),
-            cure='call refs.entr, or run the code under decomps.use(ops=["entr"])',
+            cure=use_the_ref("entr"),
             harms=(0,),
         ),
         Edge(

@@ -26,6 +26,7 @@ from .common import (
     nan,
     nan_operand,
     refuses,
+    use_the_ref,
 )
 
 
@@ -72,7 +73,7 @@ def _loses_its_logarithm(rows: Tensor) -> Tensor:
 
 
 def _row_edges(name: str, spoilt_by_offset: Callable[[Tensor], Tensor]) -> list[Edge]:
-    cure = f'call refs.{name}, or run the code under decomps.use(ops=["{name}"])'
+    cure = use_the_ref(name)
     return [
         Edge(
             "the row holds NaN",
@@ -228,7 +229,7 @@ def _gaps(draw: Draws) -> Iterator[Sample]:
 
 
 def _pair(name: str, formula: Callable[[Any, Any], Any], dtypes: tuple[torch.dtype, ...]) -> OpSpec:
-    cure = f'call refs.{name}, or run the code under decomps.use(ops=["{name}"])'
+    cure = use_the_ref(name)
     return OpSpec(
         name=name,
         op=getattr(refs, name),

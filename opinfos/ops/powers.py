@@ -15,7 +15,15 @@ from ..edges import ANY, Edge, KnownDifference, any_nan
 from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample
 from ..spec import BadCall, Bounds, OpSpec
-from .common import HALF_PRECISION_BACKWARD, SHAPE_MISMATCH, against_numbers, inf, nan, refuses
+from .common import (
+    HALF_PRECISION_BACKWARD,
+    SHAPE_MISMATCH,
+    against_numbers,
+    inf,
+    nan,
+    refuses,
+    use_the_ref,
+)
 
 
 def _real_power(x: Any, y: Any) -> Any:
@@ -93,7 +101,7 @@ def _zero_base(
     )
 
 
-_CURE = 'call refs.pow, or run the code under decomps.use(ops=["pow"])'
+_CURE = use_the_ref("pow")
 
 _EDGES = [
     Edge(

@@ -14,7 +14,7 @@ from ..edges import ANY, Edge, KnownDifference
 from ..regions import RowSamples, Sample
 from ..rowwise import Rowwise
 from ..spec import BadCall, Bounds, OpSpec
-from .common import DIM_OUT_OF_RANGE, HALF_PRECISION_BACKWARD, inf, nan, refuses
+from .common import DIM_OUT_OF_RANGE, HALF_PRECISION_BACKWARD, inf, nan, refuses, use_the_ref
 from .logsums import derivative_scale, row_maximum
 
 
@@ -46,7 +46,7 @@ def _softmax(
     known: list[KnownDifference],
     edges: list[Edge],
 ) -> OpSpec:
-    cure = f'call refs.{name}, or run the code under decomps.use(ops=["{name}"])'
+    cure = use_the_ref(name)
     kernel = getattr(torch.ops.aten, f"_{name}").default
     return OpSpec(
         name=name,
