@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: check check-routes test test-models lint docs scoreboard
+.PHONY: bench check check-routes test test-models lint docs scoreboard
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
@@ -17,6 +17,9 @@ check-routes: $(INSTALLED)
 	$(ROUTE) --target tests/routes/backend.py:stable --semantics stable
 	$(ROUTE) --target export:primrefs
 	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
+
+bench: $(INSTALLED)
+	$(BIN)/python -m primrefs.tools.bench $(ARGS)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
