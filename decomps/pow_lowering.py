@@ -40,10 +40,35 @@ def lowered_kernel(call: Call, x: Tensor, y: Tensor) -> Tensor:
         return SHORT_FORMS[literal](x)
     if call.dtype == torch.float64:
         return float64_power(x, y)
+    if has_product_form(call):
+        assert literal is not None
+        return product_power(x, literal.real, call.dtype)
     # exp magnifies the rounding of its argument by up to 2**7, so that needs the next wider dtype.
     # Half types are already in it. Complex ones have the error of aten, which does not widen.
     wide = x.dtype if call.dtype in HALVES or x.is_complex() else torch.float64
     return cast(exp(cast(y, wide) * log(cast(x, wide))), x.dtype)
+
+
+def has_product_form(call: Call) -> bool:
+    """Whether the exponent is a number that products and a square root reach within the bound."""
+    literal = call.literal(1)
+    if literal is None or not call.dtype.is_floating_point:
+        return False
+    small_multiple = 0 < abs(literal) < 32 and literal.real % 0.5 == 0
+    return literal in SHORT_FORMS or (small_multiple and call.dtype != torch.float64)
+
+
+def product_power(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:
+    """`x ** exponent` for a multiple of a half. The result will be rounded to `dtype`."""
+    if exponent in SHORT_FORMS:
+        return SHORT_FORMS[exponent](x)
+    if exponent in (1, 2, 3):
+        return _repeated_product(x, int(exponent))
+    # Longer chains round too often, so they take the next wider dtype. Half types are in it.
+    base = x if dtype in HALVES else cast(x, torch.float64)
+    base = reciprocal(base) if exponent < 0 else base
+    result = _repeated_product(base, int(abs(exponent)))
+    return cast(result * sqrt(base) if exponent % 1 else result, x.dtype)
 
 
 def _repeated_product(x: Tensor, count: int) -> Tensor:

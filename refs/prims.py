@@ -34,8 +34,6 @@ PRIMITIVES: frozenset[torch._ops.OpOverloadPacket] = frozenset(
 abs = torch.abs
 exp = torch.exp
 floor = torch.floor
-isinf = torch.isinf
-isnan = torch.isnan
 log = torch.log
 log1p = torch.log1p
 reciprocal = torch.reciprocal
@@ -75,6 +73,16 @@ def none_of(mask: Tensor, *more: Tensor) -> Tensor:
 
 def has_bit(x: Tensor, bit: int) -> Tensor:
     return torch.bitwise_and(x, 1 << bit) != 0
+
+
+def isnan(x: Tensor) -> Tensor:
+    # Inductor vectorizes a comparison on CPU, and takes `isnan` and `isinf` an element at a time.
+    return x != x
+
+
+def isinf(x: Tensor) -> Tensor:
+    # The modulus of a finite complex number can overflow.
+    return torch.isinf(x) if x.is_complex() else abs(x) == math.inf
 
 
 def isfinite(x: Tensor) -> Tensor:
