@@ -8,6 +8,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule
 
+from ..refs.missing_api import private_api, uses_private_api
+
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Table = Mapping[OpOverload, Callable[..., Any]]
 
@@ -17,8 +19,9 @@ _SALTS = "unsafe_marked_cacheable_functions"
 @contextlib.contextmanager
 def sound_caches(graph: GraphModule, fingerprint: str) -> Iterator[None]:
     """Within this context, torch's disk caches return only what this compile would have made."""
-    from torch._functorch import config as aot_config
-    from torch._inductor import config
+    with private_api():
+        from torch._functorch import config as aot_config
+        from torch._inductor import config
 
     # AOTAutograd may bake in a symbolic float, and its cache then forgets the guard on the value.
     # Inductor's cache, one level down, sees the baked value and still serves.
@@ -28,6 +31,7 @@ def sound_caches(graph: GraphModule, fingerprint: str) -> Iterator[None]:
         yield
 
 
+@uses_private_api
 def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
     from torch._inductor import config
 
@@ -35,6 +39,7 @@ def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
     return {**settings, _SALTS: {**salts, "primrefs": fingerprint}}
 
 
+@uses_private_api
 def run_aot_autograd(
     graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, table: Table
 ) -> Callable[..., Any]:
@@ -61,6 +66,7 @@ def run_aot_autograd(
     )(graph, inputs)
 
 
+@uses_private_api
 def inductor_option_names() -> list[str]:
     from torch._inductor import list_options
 
@@ -76,6 +82,7 @@ class _KeyedTable(dict[Any, Callable[..., Any]]):
         return str, (self.fingerprint,)
 
 
+@uses_private_api
 def run_inductor(
     graph: GraphModule,
     inputs: Sequence[Any],

@@ -13,6 +13,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
+from ..refs.missing_api import private_api, uses_private_api
 from ..refs.promotion import WIDE_UNSIGNED, convert, kind
 
 Kernel = Callable[..., Any]
@@ -34,9 +35,11 @@ class ThreadState:
     def __init__(self, name: str) -> None:
         self._name = name
 
+    @uses_private_api
     def get(self) -> Any:
         return torch._C._get_obj_in_tls(self._name) if torch._C._is_key_in_tls(self._name) else None
 
+    @uses_private_api
     def set(self, value: object) -> None:
         # An object left behind would be freed when its thread ends, perhaps after Python has.
         remove = getattr(torch._C, "_remove_obj_from_tls", None)
@@ -55,11 +58,13 @@ class ThreadState:
             self.set(previous)
 
 
+@uses_private_api
 def tracing_context() -> object:
     """Identifies the graph that this thread is compiling, or is None."""
     return torch._guards.TracingContext.try_get()
 
 
+@uses_private_api
 def on_fake_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
@@ -70,7 +75,7 @@ _tracer_lock = threading.RLock()
 @contextlib.contextmanager
 def hooked_while_tracing(ops: Mapping[OpOverload, object], hook: Hook) -> Iterator[None]:
     """Hook `ops` in the Python dispatcher, which tracers turn on and eager code never sees."""
-    with _tracer_lock, contextlib.ExitStack() as undo:
+    with private_api(), _tracer_lock, contextlib.ExitStack() as undo:
         for op in ops:
             undo.callback(op._dispatch_cache.clear)
             for key in _autograd_keys():
@@ -115,10 +120,9 @@ class EagerHooks:
                 # torch frees a removed kernel at once, even if another thread is entering it.
                 if self._users == 0 and threading.active_count() == 1:
                     while self._libraries:
-                        op, library = self._libraries.popitem()
-                        library._destroy()
-                        op._dispatch_cache.clear()
+                        _uninstall(*self._libraries.popitem())
 
+    @uses_private_api
     def _install(self, op: OpOverload) -> torch.library.Library:
         library = torch.library.Library("aten", "IMPL")
         for key in _autograd_keys():
@@ -146,6 +150,13 @@ class EagerHooks:
         return kernel
 
 
+@uses_private_api
+def _uninstall(op: OpOverload, library: torch.library.Library) -> None:
+    library._destroy()
+    op._dispatch_cache.clear()
+
+
+@uses_private_api
 def _skipped_autograd() -> bool:
     """Whether a call got past autograd by inference mode or an inference tensor."""
     below = torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)

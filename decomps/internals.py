@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from ..refs.missing_api import uses_private_api
 
+
+@uses_private_api
 def dispatched_overloads(name: str, outputs: int = 0) -> list[OpOverload]:
     """The overloads of an aten packet with so many `out=` arguments, less TorchScript's own."""
     packet = getattr(torch.ops.aten, name, None)
@@ -21,6 +24,7 @@ def dispatched_overloads(name: str, outputs: int = 0) -> list[OpOverload]:
     ]
 
 
+@uses_private_api
 def global_table() -> dict[Any, Callable[..., Any]]:
     """torch's own table, once every module that copies from it on import has done so.
 
@@ -31,6 +35,7 @@ def global_table() -> dict[Any, Callable[..., Any]]:
     return torch._decomp.decomposition_table
 
 
+@uses_private_api
 def forget_global_table() -> None:
     """Drop what fake tensors have learnt from the global table."""
     from torch._subclasses import fake_tensor

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+
+from .missing_api import uses_private_api
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -20,43 +21,60 @@ def is_symbolic(number: object) -> bool:
     """Whether a tracer stands behind this number, so that reading it would specialize the graph."""
     if torch.compiler.is_dynamo_compiling() and isinstance(number, (int, float)):
         # Dynamo presents its symbols as plain numbers.
-        from torch.fx.experimental.symbolic_shapes import has_static_value
-
-        return not has_static_value(number)
+        return not _has_static_value(number)
     return isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+@uses_private_api
+def _has_static_value(number: float) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
 
 
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes holds for certain. Adds no guard to a traced graph."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
         return condition
+    return _statically_true(condition)
+
+
+@uses_private_api
+def _statically_true(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
 
 
+@uses_private_api
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Raise a RuntimeError unless `condition` holds: at run time, if it depends on data."""
     torch._check(condition, lambda: message)
 
 
+@uses_private_api
 def elementwise_dim_order(operands: Sequence[Tensor]) -> list[int]:
     """The dimensions of aten's result for these equally shaped operands, outermost first."""
+    from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+
     order, _ = compute_elementwise_output_logical_to_physical_perm(*operands, _skip_checks=True)
     return order
 
 
+@uses_private_api
 def require_all(condition: Tensor, message: str) -> None:
     """Raise a RuntimeError unless every element is true, without the host reading the tensor."""
     if not torch._C._are_functorch_transforms_active():  # it has no batching rule
         torch._assert_async(condition.all(), message)
 
 
+@uses_private_api
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which Dynamo in torch 2.11 takes to be always true."""
     return torch.compiler._is_exporting_flag
 
 
+@uses_private_api
 def beyond_reverse_mode() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is in progress."""
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0

@@ -166,4 +166,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python then ends by the signal, which is what stops a shell's loop.
         sys.excepthook = lambda *error: None
         raise KeyboardInterrupt from None
+    except RuntimeError as error:
+        from ..refs.missing_api import MissingTorchAPI
+
+        if not isinstance(error, MissingTorchAPI):
+            raise
+        print(f"primrefs: {error}", file=sys.stderr)
+        return 2
     return status

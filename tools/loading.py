@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..refs.missing_api import uses_private_api
 from .errors import UsageError, one_line, unknown
 from .targets import Aten, Decomps, Refs, TableTarget, Target
 from .traced_targets import Compiled, Exported, OnnxRuntime, TracedTarget
@@ -20,6 +21,7 @@ TARGET_FORMS = (
 )
 
 
+@uses_private_api
 def load_target(target: object) -> Target:
     """Takes a name as on the command line, or the dict or callable itself."""
     if isinstance(target, Target):

@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import decomps
 from ..opinfos.cases import Call
 from ..opinfos.spec import OpSpec
+from ..refs.missing_api import uses_private_api
 from ..refs.semantics import PRESETS
 from .evaluation import Depth, Outcome, Request, evaluate
 from .judging import Standard
@@ -90,6 +91,7 @@ class Aten(Target):
         return [snippet.function("run", str(spec.aten))]
 
 
+@uses_private_api
 def find_overload(packet: Any, args: Sequence[Any]) -> Any:
     """The functional overload that takes tensors and numbers where `args` has them, or None."""
     for name in packet.overloads():

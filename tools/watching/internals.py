@@ -11,6 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
+from ...refs.missing_api import private_api, uses_private_api
+
 TORCH = os.path.dirname(torch.__file__) + os.sep
 
 RELAYS = tuple(
@@ -19,10 +21,12 @@ RELAYS = tuple(
 )
 """Files that pass a call on to the dispatcher, and never make one of their own."""
 
-SAFE_SOFTMAX: OpOverload = torch.ops.aten._safe_softmax.default
-"""Attention's softmax. It calls the plain one, and then mends the rows that are all -inf."""
+with private_api():
+    SAFE_SOFTMAX: OpOverload = torch.ops.aten._safe_softmax.default
+    """Attention's softmax. It calls the plain one, and then mends the rows that are all -inf."""
 
 
+@uses_private_api
 def is_composite(op: OpOverload) -> bool:
     """Whether the op only calls others, which autograd then sees."""
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
@@ -32,6 +36,7 @@ def is_composite(op: OpOverload) -> bool:
 def unobserved() -> Iterator[None]:
     """Keeps our own arithmetic from the program's modes, tracers and transforms."""
     with (
+        private_api(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableFuncTorch(),
@@ -39,6 +44,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@uses_private_api
 def is_tracked(x: Tensor) -> bool:
     """Whether a derivative by `x` is being recorded, in reverse or in forward mode."""
     if x.requires_grad and torch.is_grad_enabled():
@@ -46,16 +52,19 @@ def is_tracked(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
+@uses_private_api
 def is_transformed(x: Tensor) -> bool:
     """Whether `torch.func` has wrapped `x`. The call comes by again once it is unwrapped."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(x))
 
 
+@uses_private_api
 def has_own_kernels(x: Tensor) -> bool:
     """Whether `x` is of a subclass, such as DTensor, on which an op may do anything."""
     return bool(torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python))
 
 
+@uses_private_api
 def is_torch_at_work(caller: FrameType) -> bool:
     """Whether the call is from a backward formula, an optimizer or a checkpoint's second run."""
     code = caller.f_code
@@ -69,6 +78,7 @@ def is_torch_at_work(caller: FrameType) -> bool:
     return False
 
 
+@uses_private_api
 def has_compiled() -> bool:
     """Whether Dynamo has captured a graph in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
