@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..refs import prims
+from ..refs import prims, probe
 from ..refs.elementwise import Call, elementwise
 from ..refs.logistic import logistic
 from ..refs.outputs import contiguous
@@ -76,7 +76,10 @@ def threshold(gradient: Tensor, x: Tensor, threshold: Number, *, semantics: Sema
 
 @elementwise(dtypes=FLOATS)
 def _hardtanh(call: Call, g: Tensor, x: Tensor, *, low: Number, high: Number) -> Tensor:
-    return where(any_of(x <= _constant(low, x), x >= _constant(high, x)), 0, g)
+    stops = any_of(x <= _constant(low, x), x >= _constant(high, x))
+    if not probe.hardtanh_passes_gradient_at_nan():
+        stops = any_of(stops, prims.isnan(x))
+    return where(stops, 0, g)
 
 
 def hardtanh(

@@ -29,10 +29,26 @@ def _has_number_bound(call: Call) -> bool:
 def _check(call: Call) -> None:
     if call.dtype == torch.bool and (len(call.operands) > 2 or _has_number_bound(call)):
         raise NotImplementedError(f"{call.name}(): torch.bool takes one bound only, as a tensor")
-    if not call.semantics._stable:
+    if not _saturates(call):
         for bound in call.operands[1:]:
             if not isinstance(bound, Tensor):
                 promotion.require_fit(bound, call.dtype)
+
+
+def _saturates(call: Call) -> bool:
+    if call.semantics._stable:
+        return True
+    return call.dtype in INTEGERS and _has_number_bound(call) and probe.clamp_ignores_idle_bound()
+
+
+def _require_reachable(call: Call, bound: Operand, beyond: Beyond) -> None:
+    """A torch that ignores a bound which limits nothing still refuses one that no value meets."""
+    if isinstance(bound, int) and not is_symbolic(bound):
+        limits = torch.iinfo(call.dtype)
+        if bound > limits.max if beyond is _BELOW else bound < limits.min:
+            raise RuntimeError(
+                f"value {bound} cannot be converted to type {call.dtype} without overflow"
+            )
 
 
 @elementwise(
@@ -40,11 +56,13 @@ def _check(call: Call) -> None:
     selects=True,
     scalars_together=True,
     check=_check,
-    saturates=lambda call: call.semantics._stable,
+    saturates=_saturates,
     exact_out_dtype=_has_number_bound,
 )
 def _clamp(call: Call, x: Tensor, *bounds: Tensor, sides: Sequence[Beyond]) -> Tensor:
     for position, (bound, beyond) in enumerate(zip(bounds, sides, strict=True), start=1):
+        if not call.semantics._stable and _saturates(call):
+            _require_reachable(call, call.operands[position], beyond)
         x = _apply_bound(call, x, bound, beyond, call.is_number[position])
     return x
 
@@ -54,20 +72,32 @@ def _apply_bound(call: Call, x: Tensor, bound: Tensor, beyond: Beyond, number: b
     if not call.dtype.is_floating_point:
         return result
 
-    rule = call.semantics.clamp_tie
-    if rule == "min_norm" or (rule == "aten" and not probe.clamp_tie_goes_to_input()):
+    if not tie_goes_to_input(call.semantics):
         result = where(
             x == bound, constant_at_tie(x, bound) if number else shared(x, bound), result
         )
 
     # A constant NaN passes no gradient, and a sum passes it to both operands.
-    passes = not (call.semantics._stable or number) and probe.clamp_passes_gradient_at_nan()
+    passes = passes_gradient_at_nan(call.semantics, number)
     return where(any_of(isnan(x), isnan(bound)), x + bound if passes else math.nan, result)
 
 
+def tie_goes_to_input(semantics: Semantics) -> bool:
+    rule = semantics.clamp_tie
+    return rule == "input" or (rule == "aten" and probe.clamp_tie_goes_to_input())
+
+
+def passes_gradient_at_nan(semantics: Semantics, number_bound: bool) -> bool:
+    return not (semantics._stable or number_bound) and probe.clamp_passes_gradient_at_nan()
+
+
 def _bounds(
-    name: str, low: Operand | None, high: Operand | None
+    name: str, input: Tensor, low: Operand | None, high: Operand | None
 ) -> tuple[list[Operand], list[Beyond]]:
+    require_tensor(name, input)
+    if input.is_floating_point():
+        # Here aten converts a number with no promotion, and a complex one may fit.
+        low, high = (b.real if isinstance(b, complex) and b.imag == 0 else b for b in (low, high))
     given = [(b, side) for b, side in ((low, _BELOW), (high, _ABOVE)) if b is not None]
     if not given:
         raise RuntimeError(f"{name}(): at least one of 'min' or 'max' must not be None")
@@ -83,7 +113,7 @@ def clamp(
     semantics: Semantics = STABLE,
 ) -> Tensor:
     """`clamp_max(clamp_min(input, min), max)`, so `max` wins where the bounds cross."""
-    bounds, sides = _bounds("clamp", min, max)
+    bounds, sides = _bounds("clamp", input, min, max)
     return _clamp("clamp", (input, *bounds), semantics, out, sides=sides)
 
 
@@ -115,7 +145,7 @@ def clamp_(
     semantics: Semantics = STABLE,
 ) -> Tensor:
     """`clamp`, in place."""
-    bounds, sides = _bounds("clamp_", min, max)
+    bounds, sides = _bounds("clamp_", input, min, max)
     return _clamp.in_place("clamp_", (input, *bounds), semantics, sides=sides)
 
 

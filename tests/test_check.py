@@ -1,6 +1,7 @@
 """The checker's verdict on the refs and the tables, op by op."""
 
 import pytest
+import torch
 from support import each_spec
 
 from primrefs.opinfos.cases import Call
@@ -28,12 +29,21 @@ def test_passes_under_both_presets(spec, target, device):
     assert all(cell.checked > 10 for cell in report.cells)
 
 
+MENDED_IN = {
+    (name, "sign of a tied zero"): "2.16.0a0" for name in ("clamp", "clamp_min", "clamp_max")
+}
+"""The first tested release whose CPU kernel no longer shows a known difference."""
+
+
+def still_differs(name, known):
+    mended = (name, known.name) in MENDED_IN and torch.__version__ >= MENDED_IN[name, known.name]
+    return pytest.mark.xfail(not mended, reason=known.cause, raises=AssertionError)
+
+
 @pytest.mark.parametrize(
     ("name", "difference"),
     [
-        pytest.param(
-            name, known.name, marks=pytest.mark.xfail(reason=known.cause, raises=AssertionError)
-        )
+        pytest.param(name, known.name, marks=still_differs(name, known))
         for name, spec in SPECS.items()
         for known in spec.known
     ],

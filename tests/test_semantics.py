@@ -10,6 +10,7 @@ from support import assert_same, gradients, inf, leaf, nan
 from torch import tensor as t
 
 from primrefs import refs
+from primrefs.refs import probe
 
 LN2 = math.log(2)
 near = partial(pytest.approx, rel=3e-7, abs=0)
@@ -48,10 +49,17 @@ class TestClamp:
         found = gradients(lambda x: refs.clamp(x, 0, 1, semantics=refs.ATEN), [0, 0.5, 1])
         assert found == [[at_bound, 1, at_bound]]
 
+    @pytest.mark.parametrize(("at_bound", "at_nan"), [(1, 0), (1, 1), (0.5, 0), (0.5, 1)])
+    def test_aten_follows_a_build_that_no_release_is_like(self, monkeypatch, at_bound, at_nan):
+        monkeypatch.setattr(torch, "clamp_min", lambda x, bound: x * t([at_bound, at_nan]))
+        monkeypatch.setattr(probe, "_clamp_gradients", probe._clamp_gradients.__wrapped__)
+        found = gradients(partial(refs.clamp_min, semantics=refs.ATEN), [0, nan], [0, 0])
+        assert found[0] == [at_bound, at_nan]
+
     def test_the_tie_rule_can_be_set_alone(self):
         rule = replace(refs.ATEN, clamp_tie="input")
         assert gradients(lambda x: refs.clamp(x, 0, 1, semantics=rule), [0, 1]) == [[1, 1]]
-        assert refs.clamp(t([9], dtype=torch.uint8), -1, semantics=rule).item() == 255
+        assert refs.clamp(t([9], dtype=torch.uint8), t(-1), semantics=rule).item() == 255
 
     def test_nan_passes_no_gradient(self):
         assert gradients(lambda x: refs.clamp_min(x, 0), [nan]) == [[0]]
@@ -81,11 +89,33 @@ class TestClamp:
 
     def test_aten_wraps_or_refuses_them(self):
         clamp = partial(refs.clamp, semantics=refs.ATEN)
-        assert_same(clamp(t([0, 9, 200], dtype=torch.uint8), min=-1), [255] * 3)
+        unsigned, signed = t([0, 9, 200], dtype=torch.uint8), t([-100, 7], dtype=torch.int8)
+        assert_same(clamp(unsigned, min=t(-1)), [255] * 3)
+        if torch.__version__ < "2.16.0a0":
+            assert_same(clamp(unsigned, min=-1), [255] * 3)
+            with pytest.raises(RuntimeError, match="without overflow"):
+                clamp(signed, -500, 500)
+        else:
+            assert_same(clamp(unsigned, min=-1), [0, 9, 200])
+            assert_same(clamp(signed, -500, 500), [-100, 7])
         with pytest.raises(RuntimeError, match="without overflow"):
-            clamp(t([-100, 7], dtype=torch.int8), -500, 500)
+            clamp(signed, min=500)
         with pytest.raises(RuntimeError, match="without overflow"):
             clamp(t([1, inf], dtype=torch.float16), max=1e5)
+
+    @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
+    def test_aten_treats_a_number_outside_the_range_as_the_installed_torch(self, dtype):
+        def outcome(function, *bounds):
+            try:
+                return function(t([0, 9, 100], dtype=dtype), *bounds).tolist()
+            except RuntimeError:
+                return "refused"
+
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        for bound in (low - 256, low - 1, low, high, high + 1):
+            for bounds in ((bound, None), (None, bound), (bound, 50), (5, bound)):
+                ours = outcome(partial(refs.clamp, semantics=refs.ATEN), *bounds)
+                assert ours == outcome(torch.clamp, *bounds), bounds
 
     def test_a_float_bound_promotes(self, semantics):
         result = refs.clamp(t([1, 3]), min=1.5, semantics=semantics)

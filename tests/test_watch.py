@@ -46,6 +46,9 @@ def met(function, *args):
 
 def example(edge, tracked, device="cpu"):
     args = build_args(edge.example, edge.dtype, device)
+    if edge.before_promotion:
+        # As a number, torch 2.16 refuses the bound of clamp_max. As a tensor, it always wraps.
+        args = tuple(map(torch.as_tensor, args))
     for position, x in enumerate(args):
         if position in tracked and torch.is_tensor(x) and x.is_floating_point():
             x.requires_grad_()
@@ -184,7 +187,9 @@ def test_a_large_offset_is_reported_where_torchs_gradient_is_wrong(dtype):
     ],
 )
 def test_an_integer_bound_is_reported_where_it_wraps(x, bounds, wraps):
-    assert torch.equal(x.clamp(*bounds), refs.clamp(x, *bounds)) != wraps
+    # torch 2.16 ignores a number that limits nothing. The line still depends on the release.
+    ignored = bounds == (-1, None) and torch.__version__ >= "2.16.0a0"
+    assert torch.equal(x.clamp(*bounds), refs.clamp(x, *bounds)) == (ignored or not wraps)
     assert bool(met(x.clamp, *bounds)) == wraps
 
 

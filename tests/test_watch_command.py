@@ -123,7 +123,7 @@ def test_fail_makes_a_finding_exit_1_and_workers_are_named_as_not_watched(write)
         from primrefs import refs
         import torch
         def collate(batch):
-            return torch.tensor(batch, dtype=torch.uint8).clamp(min=-1)
+            return torch.tensor(batch, dtype=torch.uint8).clamp(min=torch.tensor(-1))
         loader = torch.utils.data.DataLoader(
             [1, 2], 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork"
         )
