@@ -14,8 +14,18 @@ from .semantics import STABLE, Semantics
 from .ties import constant_at_tie, shared
 
 
+class UnorderedDtypeError(NotImplementedError, TypeError):
+    """torch raises a RuntimeError for this up to 2.14, and a TypeError in 2.16."""
+
+
+def _require_order(call: Call) -> None:
+    if call.dtype.is_complex:
+        raise UnorderedDtypeError(f"{call.name}(): not implemented for {call.dtype}")
+
+
 @elementwise(
-    dtypes=BOOL + INTEGERS + FLOATS,
+    dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
+    check=_require_order,
     selects=True,
     takes_numbers=False,
     saturates=lambda call: call.semantics._stable,
