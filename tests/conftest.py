@@ -5,10 +5,13 @@ import torch
 
 from primrefs import refs
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=[pytest.param(d, marks=getattr(pytest.mark, d)) for d in ("cpu", "cuda")])
 def device(request):
     return request.param
 

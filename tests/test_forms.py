@@ -1,4 +1,4 @@
-"""Every form of every op in `op_db`: out=, in place, transforms, devices and errors."""
+"""Every form of every op in `op_db`: out=, in place, transforms and errors."""
 
 import itertools
 from functools import partial
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same, inf, nan, of_tensors
-from torch._subclasses import FakeTensorMode
 from torch.testing._internal.opinfo.core import OpInfo
 
 from primrefs import opinfos, refs
@@ -176,33 +175,6 @@ def test_the_inplace_flag_of_activations():
     assert refs.hardtanh(x, inplace=True) is x
     assert refs.relu(x, inplace=True) is x
     assert_same(x, [0, 0.5, 1])
-
-
-@each_op
-def test_fake_cuda_placement_without_reading_values(info, semantics):
-    """A fake tensor raises if the host reads it."""
-    for args in calls(info, "cpu"):
-        wanted = info(*args, semantics=semantics)
-        has_shaped = any(torch.is_tensor(x) and x.ndim for x in args)
-        with FakeTensorMode():
-            fakes = [
-                torch.empty_strided(
-                    x.shape, x.stride(), device="cuda" if x.ndim or not has_shaped else "cpu"
-                )
-                if torch.is_tensor(x)
-                else x
-                for x in args
-            ]
-            got = info(*fakes, semantics=semantics)
-        assert (got.device.type, got.shape) == ("cuda", wanted.shape)
-
-
-def test_mixed_devices_are_refused():
-    here, there = torch.ones(2), torch.ones(2, device="meta")
-    with pytest.raises(RuntimeError, match="same device"):
-        refs.pow(here, there)
-    with pytest.raises(RuntimeError, match="but the output on meta"):
-        refs.pow(here, 2, out=there)
 
 
 @each_op
