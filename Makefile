@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: bench check check-routes test test-models lint docs scoreboard
+.PHONY: bench check check-routes cuda test test-install test-models test-releases lint docs scoreboard
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
@@ -24,6 +24,23 @@ bench: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
 
+# Each is TORCH:PYTHON, as in .github/workflows/test.yml. One that fails does not stop the rest.
+RELEASES ?= 2.11.0:3.12 2.13.0:3.11 2.14.1:3.11 2.16.0:3.12
+test-releases:
+	@failed=; for pair in $(RELEASES); do \
+		torch=$${pair%:*} python=python$${pair#*:}; \
+		$(MAKE) test TORCH=$$torch PYTHON=$$python VENV=.venv-$$torch-$$python || failed="$$failed $$pair"; \
+	done; \
+	[ -z "$$failed" ] || { echo "failed:$$failed" >&2; exit 1; }
+
+# Installs a wheel, an sdist and a git URL into a new environment, and rehearses .ci/cuda.py.
+test-install: $(INSTALLED)
+	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
+
+# On a machine with no network, run the script itself.
+cuda: $(INSTALLED)
+	$(BIN)/python .ci/cuda.py build/cuda $(ARGS)
+
 # Downloads two pretrained models from the Hugging Face hub, about 600 MB.
 test-models: $(INSTALLED)
 	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[models]"
@@ -33,6 +50,7 @@ test-models: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/mypy --cache-dir .mypy_cache/ci .ci/cuda.py
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$(CURDIR)" "$$scratch/primrefs" && \
 	cd "$$scratch" && MYPYPATH=. "$(abspath $(BIN))/mypy" --config-file primrefs/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" \
@@ -40,6 +58,7 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m primrefs.tools.reference docs/ops.md
+	$(BIN)/python tests/primitives_page.py docs/primitives.md
 
 SCORED := aten torch-decomps compile:inductor onnxruntime refs
 
