@@ -1,9 +1,10 @@
 """`decomps.table()`: what it covers, and what it leaves in a graph."""
 
+import primitives_page
 import pytest
 import torch
 import torch.nn.functional as F
-from support import each_spec, inf, nan, of_tensors
+from support import ROOT, each_spec, inf, nan, of_tensors
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -34,61 +35,28 @@ def test_the_primitives_are_core_aten_and_none_of_our_ops():
     assert not_core == {"detach", "view_as_complex", "view_as_real"}
 
 
+def test_every_entry_holds_only_the_primitives_that_the_manual_lists():
+    everything, float32, entries = primitives_page.trace()
+    assert entries == set(decomps.table())
+    assert {op.overloadpacket for op, _ in everything} <= refs.PRIMITIVES
+    page = (ROOT / "docs" / "primitives.md").read_text()
+    assert page == primitives_page.render(everything, float32), "run `make docs`"
+
+
 @each_spec
-def test_traced_graphs_hold_only_primitives(spec, semantics):
-    table = decomps.table(semantics=semantics)
-    packet = getattr(aten, spec.aten_name or spec.name)
-    dtypes = {torch.bool, torch.int8, torch.float16, torch.float32, torch.float64, torch.complex64}
-    for dtype in dtypes & set(spec.dtypes):
-        forms = {}
-        for region, (args, _) in spec.calls("cpu", dtype):
-            numbers = repr([None if torch.is_tensor(x) else x for x in args])
-            if dtype == torch.float32 or region == "ordinary":
-                forms.setdefault((numbers, region in ("non-contiguous", "empty") and region), args)
-        for args in forms.values():
-            if 1e39 not in [abs(x) for x in args if isinstance(x, float)]:
-                overload = find_overload(packet, args)
-                function, tensors = of_tensors(table[overload], as_dispatched(overload, args))
-                assert packets(make_fx(function)(*tensors).graph) <= refs.PRIMITIVES
-
-
-def _other_overloads():
-    """Aliases, kernels of composites and backward kernels, which no OpInfo calls."""
-    x, g = torch.randn(2, 4, 3) * 3
-    x, p = x.T.contiguous().T, x.softmax(1)
-    masked = torch.tensor([[0, -inf], [-inf, -inf]])
-    z = torch.randn(3, dtype=torch.complex64)
-    return [
-        (aten.clip.default, (x, -1, 1)),
-        (aten.clip.Tensor, (x, g, None)),
-        (aten.square.default, (x,)),
-        (aten.special_logsumexp.default, (x, [1], True)),
-        (aten.special_softmax.default, (x, 1)),
-        (aten._softmax.default, (x, 1, False)),
-        (aten._safe_softmax.default, (masked, -1, torch.float64)),
-        (aten._softmax_backward_data.default, (g, p, 1, g.dtype)),
-        (aten.special_log_softmax.default, (x, 1)),
-        (aten._log_softmax.default, (x, 0, False)),
-        (aten._log_softmax_backward_data.default, (g, p.log(), 1, g.dtype)),
-        (aten._logcumsumexp.default, (x, 0)),
-        (aten.log_sigmoid_forward.default, (x,)),
-        (aten.log_sigmoid_backward.default, (g, x, aten.log_sigmoid_forward(x)[1])),
-        (aten.special_expit.default, (x,)),
-        (aten.sigmoid_backward.default, (g, p)),
-        (aten.sigmoid_backward.default, (z, z.sigmoid())),
-        (aten.softplus_backward.default, (g, x, 2, 3)),
-        (aten.special_xlogy.default, (x, p)),
-        (aten.special_xlogy.other_scalar, (x, 2)),
-        (aten.special_xlogy.self_scalar, (2, p)),
-        (aten.threshold_backward.default, (g, x.round(), 0)),
-        (aten.relu6.default, (x * 3,)),
-        (aten.hardtanh_backward.default, (g, x.round(), -1, 2)),
-    ]
+def test_a_traced_graph_holds_what_the_recorder_sees(spec):
+    _, (args, _) = next(spec.calls("cpu", torch.float32))
+    overload = find_overload(getattr(aten, spec.aten_name or spec.name), args)
+    function, tensors = of_tensors(decomps.table()[overload], as_dispatched(overload, args))
+    with primitives_page.Recorder() as recorder:
+        function(*tensors)
+    recorded = {op.overloadpacket for op, _ in recorder.seen}
+    assert packets(make_fx(function)(*tensors).graph) - {aten.alias} <= recorded
 
 
 def test_the_other_overloads_match_their_kernels(semantics):
     table = decomps.table(semantics=semantics)
-    for overload, args in _other_overloads():
+    for overload, args in primitives_page.other_overloads():
         function, tensors = of_tensors(table[overload], args)
         graph = make_fx(function)(*tensors)
         assert packets(graph.graph) <= refs.PRIMITIVES, overload
