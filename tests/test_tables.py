@@ -9,6 +9,7 @@ from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
+from primrefs.decomps.catalog import ENTRIES, select
 from primrefs.tools.judging import significant_strides
 from primrefs.tools.targets import as_dispatched, find_overload
 
@@ -37,7 +38,7 @@ def test_the_primitives_are_core_aten_and_none_of_our_ops():
 
 def test_every_entry_holds_only_the_primitives_that_the_manual_lists():
     everything, float32, entries = primitives_page.trace()
-    assert entries == set(decomps.table())
+    assert {overload.entry for overload in select(entries)} == set(ENTRIES)
     assert {op.overloadpacket for op, _ in everything} <= refs.PRIMITIVES
     page = (ROOT / "docs" / "primitives.md").read_text()
     assert page == primitives_page.render(everything, float32), "run `make docs`"

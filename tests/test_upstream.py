@@ -8,21 +8,15 @@ from torch.testing._internal.common_methods_invocations import op_db
 from primrefs import refs
 from primrefs.opinfos.cases import Call
 from primrefs.opinfos.expected import VALUE
+from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.pointwise import Pointwise
 from primrefs.tools.judging import significant_strides
 
-UPSTREAM_NAMES = {
-    "hardtanh": "nn.functional.hardtanh",
-    "relu": "nn.functional.relu",
-    "logsigmoid": "nn.functional.logsigmoid",
-    "softplus": "nn.functional.softplus",
-    "xlog1py": "special.xlog1py",
-    "entr": "special.entr",
-}
+UPSTREAM_NAMES = {name: spec.aten.removeprefix("torch.") for name, spec in SPECS.items()}
 
 
 def upstream(spec):
-    found = [info for info in op_db if info.name == UPSTREAM_NAMES.get(spec.name, spec.name)]
+    found = [info for info in op_db if info.name == UPSTREAM_NAMES[spec.name]]
     assert found
     return found
 
