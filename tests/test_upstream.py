@@ -8,15 +8,16 @@ from torch.testing._internal.common_methods_invocations import op_db
 from primrefs import refs
 from primrefs.opinfos.cases import Call
 from primrefs.opinfos.expected import VALUE
-from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.pointwise import Pointwise
 from primrefs.tools.judging import significant_strides
 
-UPSTREAM_NAMES = {name: spec.aten.removeprefix("torch.") for name, spec in SPECS.items()}
+
+def is_for(info, name):
+    return info.name in (name, f"nn.functional.{name}", f"special.{name}")
 
 
 def upstream(spec):
-    found = [info for info in op_db if info.name == UPSTREAM_NAMES[spec.name]]
+    found = [info for info in op_db if is_for(info, spec.name)]
     assert found
     return found
 
@@ -84,7 +85,7 @@ def test_reference_inputs(spec, device):
         (name, info)
         for info in op_db
         for name in refs.__all__
-        if info.name == UPSTREAM_NAMES.get(name, name) and info.error_inputs_func
+        if is_for(info, name) and info.error_inputs_func
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
