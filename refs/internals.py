@@ -68,10 +68,12 @@ def require_all(condition: Tensor, message: str) -> None:
         torch._assert_async(condition.all(), message)
 
 
-@uses_private_api
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which Dynamo in torch 2.11 takes to be always true."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 @uses_private_api
