@@ -93,6 +93,10 @@ class Overload:
     out: OpOverload | None
     entry: Entry
 
+    @property
+    def variants(self) -> list[OpOverload]:
+        return [op for op in (self.functional, self.in_place, self.out) if op is not None]
+
 
 @functools.cache
 def _overloads() -> tuple[Overload, ...]:

@@ -6,12 +6,13 @@ from importlib import resources
 
 from .. import refs
 from ..refs.semantics import Semantics
+from . import fast
 from .catalog import Overload
 
 
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for package in (refs.__name__, __package__):
+    for package in (refs.__name__, __package__, fast.__name__):
         for file in sorted(resources.files(package).iterdir(), key=lambda file: file.name):
             if file.name.endswith((".py", ".pyc")):
                 digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from ..refs.semantics import PRESETS, Semantics
 from .catalog import select
 from .compilers import inductor_option_names, run_inductor
+from .fast.inductor_kit import InductorKit, declining_native_calls
 from .plan import Plan
-from .pow_tracing import keeping_float_pow
 
 
 def compile_graph(
@@ -22,15 +21,14 @@ def compile_graph(
 ) -> Any:
     """Inductor on our ops. `options["semantics"]` is ours, and all else is Inductor's."""
     options = dict(options or {})
-    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()))
+    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()), InductorKit)
     known = inductor_option_names()
     for name in options:
         if str(name).replace("-", "_") not in known:
             raise ValueError(
                 f"unknown option {name!r}; choose from semantics, or Inductor's {', '.join(known)}"
             )
-    table, tensor_pow = plan.table(), torch.ops.aten.pow.Tensor_Tensor
-    table[tensor_pow] = keeping_float_pow(table[tensor_pow])
+    table = {op: declining_native_calls(entry) for op, entry in plan.table().items()}
     with plan.tracing(graph):
         return run_inductor(graph, inputs, table, plan.fingerprint, mode, options)
 

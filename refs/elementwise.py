@@ -124,7 +124,8 @@ class ElementwiseOp:
         operands = [
             promotion.convert(x, dtype, call.dtype, device, saturate) for x in call.operands
         ]
-        result = prims.cast(self.formula(call, *operands, **parameters), call.dtype)
+        formula = call.semantics._formula(self.formula, call.dtype)
+        result = prims.cast(formula(call, *operands, **parameters), call.dtype)
         if self.rules.contiguous(call):
             return outputs.contiguous(result)
         if len([x for x in tensors if x.ndim > 0]) < 2:

@@ -43,7 +43,7 @@ def xlogy_(input: Tensor, other: Operand, *, semantics: Semantics = STABLE) -> T
     return _xlogy.in_place("xlogy_", (input, other), semantics)
 
 
-def _careful_log1p(y: Tensor) -> Tensor:
+def careful_log1p(y: Tensor) -> Tensor:
     """aten's vectorized `log1p` is inexact for subnormals, which a large factor would expose."""
     subnormal = all_of(y != 0, prims.abs(y) < torch.finfo(y.dtype).smallest_normal)
     return where(subnormal, y, log1p(y))
@@ -51,7 +51,7 @@ def _careful_log1p(y: Tensor) -> Tensor:
 
 @elementwise(dtypes=FLOATS, integers_to_float=True, takes_number_first=True)
 def _xlog1py(call: Call, x: Tensor, y: Tensor) -> Tensor:
-    return _times_log(x, y, _careful_log1p, pole=-1)
+    return _times_log(x, y, careful_log1p, pole=-1)
 
 
 def xlog1py(

@@ -2,13 +2,15 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from . import prims, promotion
 from .arguments import as_real_number
+from .autocasting import autocast
 from .elementwise import Call, elementwise
-from .internals import is_symbolic
-from .prims import all_of, exp, isfinite, isnan, log1p, where
+from .internals import is_symbolic, require
+from .prims import all_of, exp, floor, isfinite, isnan, log1p, where
 from .promotion import COMPLEX, FLOATS, Number
 from .semantics import STABLE, Semantics
 
@@ -55,19 +57,39 @@ def logsigmoid(
     return _logsigmoid("logsigmoid", (input,), semantics, out)
 
 
-@elementwise(dtypes=FLOATS, exact_out_dtype=lambda call: True)
-def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tensor:
-    beta, threshold = as_real_number(call.name, beta), as_real_number(call.name, threshold)
-    promotion.require_fit(beta, x.dtype)
-    promotion.require_fit(threshold, x.dtype)
-    scale, limit = (promotion.convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
-    scaled = x * scale
-    if not is_symbolic(beta) and beta == 0:
-        # The limit is log(2) / beta + x / 2.
-        return where(scaled > limit, x, scaled + x * 0.5 + math.copysign(math.inf, beta))
+def softplus_parameter(name: str, value: object, dtype: torch.dtype) -> float:
+    """aten converts a complex number as it does any other: if nothing is lost."""
+    if isinstance(value, complex):
+        require(value.imag == 0, f"{name}(): expected a real number, not complex")
+        value = value.real
+    number = as_real_number(name, value)
+    promotion.require_fit(number, dtype)
+    return number
+
+
+def _bent(x: Tensor, scaled: Tensor, scale: Tensor) -> Tensor:
     negative, tail = _fold(scaled)
     bend = log1p(tail) / scale
-    return where(scaled > limit, x, where(negative, bend, x + bend))
+    return where(negative, bend, x + bend)
+
+
+@elementwise(dtypes=FLOATS, exact_out_dtype=lambda call: True)
+def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tensor:
+    beta, threshold = (softplus_parameter(call.name, n, x.dtype) for n in (beta, threshold))
+    scale, limit = (promotion.convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
+    scaled = x * scale
+    if is_symbolic(beta) or torch.finfo(x.dtype).smallest_normal <= abs(beta) < math.inf:
+        return where(scaled > limit, x, _bent(x, scaled, scale))
+
+    # Autograd would overflow in beta or in 1 / beta.
+    result = where(isnan(scaled), math.nan, where(scaled > 0, x, math.copysign(0, beta)))
+    if abs(beta) < 1:
+        # The value is too large for a fraction to show. So `floor` makes it a constant, and the
+        # fraction carries the slope.
+        whole = floor(x)
+        level, slope = floor(_bent(whole, whole * scale, scale)), logistic(whole * scale)
+        result = where(isfinite(x), level + slope * (x - whole), result)
+    return where(scaled > limit, x, result)
 
 
 def softplus(
@@ -82,4 +104,5 @@ def softplus(
 
     Nothing overflows on the way, so `threshold=math.inf` gives the smooth function everywhere.
     """
+    input = autocast(input, out)
     return _softplus("softplus", (input,), semantics, out, beta=beta, threshold=threshold)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from . import prims
+from .autocasting import autocast
 from .elementwise import Call, elementwise
 from .prims import all_of, any_of, exp, floor, frozen, isfinite, isinf, isnan, log, log1p, where
 from .promotion import COMPLEX, FLOATS
@@ -34,7 +36,9 @@ def _logsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
 def _complex_logsumexp(x: Tensor, dims: list[int]) -> Tensor:
     maximum = frozen(row_maximum(prims.real(x), dims))
     shift = where(isinf(maximum), 0, maximum)
-    total = prims.sum(exp(x - shift), dims)
+    # Beside +inf a finite term counts for nothing, and its exponential could overflow.
+    outweighed = all_of(maximum == math.inf, isfinite(prims.real(x)), isfinite(prims.imag(x)))
+    total = prims.sum(exp(where(outweighed, 0, x - shift)), dims)
     # The terms may all be 0, or cancel.
     return where(total == 0, -math.inf, log(where(total == 0, 1, total)) + shift)
 
@@ -51,7 +55,7 @@ def logsumexp(
 
     A term of -inf gets a gradient of 0, even if the whole row is -inf. Terms of +inf share it.
     """
-    return _logsumexp("logsumexp", input, dim, semantics, out, keepdim=keepdim)
+    return _logsumexp("logsumexp", autocast(input, out), dim, semantics, out, keepdim=keepdim)
 
 
 def _add_in_log_space(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tensor]) -> Tensor:
@@ -61,12 +65,31 @@ def _add_in_log_space(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tenso
     # Two equal infinities have no gap. As in logsumexp, +inf share the gradient and -inf get none.
     infinite = all_of(size_a == size_b, isinf(size_a))
     limit = where(size_a > 0, (a + b) * 0.5, -math.inf)
-    return where(infinite, limit, high + correction(where(infinite, 0, low - high)))
+    gap = _small_angle(low) - _small_angle(high)
+    return where(infinite, limit, high + correction(where(infinite, 0, gap)))
+
+
+def _small_angle(x: Tensor) -> Tensor:
+    """`x` less whole turns. A difference would round a large angle, and lose a small one."""
+    if not x.is_complex():
+        return x
+    large = all_of(prims.abs(prims.imag(x)) > 4, isfinite(prims.real(x)), isfinite(prims.imag(x)))
+    turning = where(large, x, 0)
+    size = frozen(prims.real(turning))
+    return where(large, log(exp(turning - size)) + size, x)
 
 
 @elementwise(dtypes=FLOATS + COMPLEX, takes_numbers=False)
 def _logaddexp(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return _add_in_log_space(a, b, lambda gap: log1p(exp(gap)))
+    return _add_in_log_space(a, b, lambda gap: _log1p(exp(gap)))
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """aten's complex `log1p` divides by a small imaginary part, and gives NaN if that overflows."""
+    if not x.is_complex():
+        return log1p(x)
+    small = prims.abs(x) < torch.finfo(x.dtype).eps ** 2
+    return where(small, x, log1p(where(small, 0, x)))
 
 
 def logaddexp(
@@ -78,10 +101,10 @@ def logaddexp(
 
 @elementwise(dtypes=FLOATS, takes_numbers=False)
 def _logaddexp2(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return _add_in_log_space(a, b, lambda gap: log1p(_exp2(gap)) / _LN2)
+    return _add_in_log_space(a, b, lambda gap: log1p(exp2(gap)) / _LN2)
 
 
-def _exp2(x: Tensor) -> Tensor:
+def exp2(x: Tensor) -> Tensor:
     """`2**x` for `x <= 0`. `exp(x * log(2))` would magnify the product's rounding by `abs(x)`."""
     x = where(x < -2000, -2000, x)
     whole = floor(x + 0.5)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import promotion
+from .autocasting import autocast
 from .elementwise import Call, elementwise
 from .internals import require
 from .prims import (
@@ -29,8 +30,6 @@ from .semantics import STABLE, Semantics
 
 Kernel = Callable[[Call, Tensor, Tensor], Tensor]
 """The step that has no exact formula: an integer or complex power, or one of a base >= +0."""
-
-RealPower = Callable[[Call, Tensor, Tensor, Kernel], Tensor]
 
 
 def _aten_kernel(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
@@ -83,7 +82,6 @@ def power(
     y: Tensor,
     *,
     kernel: Kernel = _aten_kernel,
-    on_reals: RealPower = real_power,
 ) -> Tensor:
     literal = call.literal(1)
     if literal == 0:
@@ -96,7 +94,7 @@ def power(
     if literal == 3:
         return x * x * x
     if call.dtype.is_floating_point:
-        return on_reals(call, x, y, kernel)
+        return real_power(call, x, y, kernel)
     if call.dtype.is_complex:
         return _complex_power(call, x, y, kernel)
     return kernel(call, x, y)
@@ -135,7 +133,7 @@ def pow(
     Where the value is finite and its slope is not, as at `0 ** 0.5`, the gradient is 0. For a
     negative base, the exponent's gradient is that of `abs(input) ** exponent`, signed.
     """
-    return power("pow", (input, exponent), semantics, out)
+    return power("pow", (autocast(input, out), autocast(exponent, out)), semantics, out)
 
 
 def pow_(input: Tensor, exponent: Operand, *, semantics: Semantics = STABLE) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import outputs, prims, promotion
 from .arguments import require_dtype, require_tensor, wrap_dims
+from .internals import known
 from .semantics import Semantics, require_semantics
 
 Formula = Callable[[Tensor, list[int], Semantics], Tensor]
@@ -26,6 +27,8 @@ class rowwise:
     integers_to_float: bool = False
     one_dim: bool = False
     exact_out_dtype: bool = False
+    empty_of_any_dtype: bool = False
+    """aten returns a result shaped like an empty input before it looks for a kernel."""
 
     def __call__(self, formula: Formula) -> "RowwiseOp":
         return RowwiseOp(self, formula)
@@ -55,9 +58,16 @@ class RowwiseOp:
             raise RuntimeError(f"{name}(): an empty list of dims needs keepdim=True")
         dims = dims or list(range(input.ndim))
         dtype = promotion.floating(input.dtype) if self.rules.integers_to_float else input.dtype
-        require_dtype(name, dtype, self.rules.dtypes)
-
-        result = self.formula(prims.cast(input, promotion.widened(dtype)), dims, semantics)
+        if (
+            dtype not in self.rules.dtypes
+            and self.rules.empty_of_any_dtype
+            and known(input.numel() == 0)
+        ):
+            result = input.clone()
+        else:
+            require_dtype(name, dtype, self.rules.dtypes)
+            formula = semantics._formula(self.formula, dtype)
+            result = formula(prims.cast(input, promotion.widened(dtype)), dims, semantics)
         if not keepdim and input.ndim > 0:
             result = result.squeeze(dims)
         result = outputs.contiguous(prims.cast(result, dtype))

@@ -1,9 +1,13 @@
 """The conventions that a ref follows at its edges."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import torch
+
 ClampTie = Literal["input", "min_norm", "aten"]
+Formula = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -24,6 +28,10 @@ class Semantics:
         if self.clamp_tie not in get_args(ClampTie):
             choices = ", ".join(map(repr, get_args(ClampTie)))
             raise ValueError(f"unknown clamp_tie {self.clamp_tie!r}; choose from {choices}")
+
+    def _formula(self, formula: Formula, dtype: torch.dtype) -> Formula:
+        """What computes an op whose result has `dtype`. A compile overrides this, for speed."""
+        return formula
 
     def __repr__(self) -> str:
         name, preset = ("STABLE", STABLE) if self._stable else ("ATEN", ATEN)

@@ -55,7 +55,7 @@ def check(
         raise UsageError(unknown("semantics", semantics, PRESETS))
     if jobs is not None and jobs < 1:
         raise UsageError(f"jobs must be at least 1, not {jobs}")
-    _require_device(device)
+    require_device(device)
     choices: dict[str, Sequence[str]] = {
         "op": list(dict.fromkeys([*SPECS, *(spec.name for spec in specs)])),
         "kind": KINDS,
@@ -118,7 +118,7 @@ def _dtypes(dtypes: Iterable[str | torch.dtype]) -> list[torch.dtype]:
     return list(dict.fromkeys(chosen))
 
 
-def _require_device(device: str) -> None:
+def require_device(device: str) -> None:
     try:
         kind = torch.device(device).type
     except RuntimeError as error:

@@ -1,0 +1,49 @@
+"""The steps of a form that are best done in another way for another compiler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...refs import prims
+from ...refs.logsums import exp2
+from ...refs.promotion import HALVES
+
+
+@dataclass(frozen=True)
+class Kit:
+    """The steps in primitives, which every backend has."""
+
+    dtype: torch.dtype
+    """The dtype that the op's result is rounded to. It says how accurate a step must be."""
+    device: torch.device
+
+    @property
+    def returns_value(self) -> bool:
+        """Whether a form's value is the op's result. That of a half type is still to be rounded."""
+        return self.dtype not in HALVES
+
+    def exp(self, x: Tensor) -> Tensor:
+        """`exp(x)` for `x <= 0`."""
+        return prims.exp(x)
+
+    def exp2(self, x: Tensor) -> Tensor:
+        """`2**x` for `x <= 0`."""
+        return exp2(x)
+
+    def sum(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        """A sum whose rounding errors do not pile up along the row."""
+        return prims.sum(x, dims)
+
+    def pow(self, x: Tensor, y: Tensor, base: complex | None) -> Tensor | None:
+        """C's `pow`, if the compiler has one that is worth keeping. `base` is `x`, if known."""
+        return None
+
+    @property
+    def has_scans(self) -> bool:
+        """Whether `logcumsumexp` below works, and `cummax`, `cumsum` and `flip` compile."""
+        return False
+
+    def logcumsumexp(self, x: Tensor, dim: int) -> Tensor:
+        raise NotImplementedError("the primitives have no scan")

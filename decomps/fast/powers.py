@@ -1,0 +1,90 @@
+"""pow."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...refs import powers, prims
+from ...refs.elementwise import Call
+from ...refs.prims import all_of, any_of, exp, floor, isfinite, log, none_of, signbit, where
+from ...refs.semantics import Formula
+from ..pow_lowering import has_product_form, lowered_kernel, product_power
+from .form import Form, Traced
+from .kit import Kit
+
+
+def _power(kit: Kit, call: Call, x: Tensor, y: Tensor, **_: object) -> Traced | None:
+    literal = call.literal(1)
+    if literal in (0, 1, 2, 3):
+        return None  # the ref is a product with no guards
+    if literal is not None and has_product_form(call):
+        return _by_products(call, x, literal.real)
+
+    def power(x: Tensor, y: Tensor) -> Tensor:
+        native = kit.pow(x, y, call.literal(0))
+        return _in_primitives(call, x, y) if native is None else native
+
+    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+        return _gradients(upstream, x, y, value if kit.returns_value else power(x, y))
+
+    value = power(x, y)
+    return Traced(value, backward)
+
+
+def _by_products(call: Call, x: Tensor, exponent: float) -> Traced:
+    def power(x: Tensor, exponent: float) -> Tensor:
+        if exponent % 1 == 0:
+            return product_power(x, exponent, call.dtype)
+        # Unlike sqrt, C's pow takes -0 and -inf as it takes 0 and inf.
+        magnitude = product_power(prims.abs(x), exponent, call.dtype)
+        return where(all_of(x < 0, x > -math.inf), math.nan, magnitude)
+
+    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+        slope = power(x, exponent - 1) * exponent
+        if exponent % 1:
+            slope = where(signbit(x), -slope, slope)
+        flat = x == 0 if exponent > 0 else prims.abs(x) == math.inf
+        return [where(flat, 0, upstream * slope), y]  # y is a number, and takes no gradient
+
+    return Traced(power(x, exponent), backward)
+
+
+def _is_odd(y: Tensor) -> Tensor:
+    half = y * 0.5
+    return half - floor(half) == 0.5
+
+
+def _is_undefined(x: Tensor, y: Tensor) -> Tensor:
+    return all_of(x < 0, x > -math.inf, floor(y) != y)
+
+
+def _in_primitives(call: Call, x: Tensor, y: Tensor) -> Tensor:
+    if call.dtype == torch.float64:
+        return powers.real_power(call, x, y, lowered_kernel)
+    # exp and log find every limit but those of 0 * inf.
+    base = prims.abs(x)
+    magnitude = where(any_of(y == 0, base == 1), 1, lowered_kernel(call, base, y))
+    signed = where(all_of(signbit(x), _is_odd(y)), -magnitude, magnitude)
+    return where(_is_undefined(x, y), math.nan, signed)
+
+
+def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
+    base, size = prims.abs(x), prims.abs(value)
+    logarithm = log(base)
+    at_limit = any_of(base == 0, none_of(all_of(isfinite(x), isfinite(y))))
+    flat = all_of(size < math.inf, at_limit)
+
+    # x ** (y - 1) is the result over x, unless the result has left the normal range. There it is
+    # an exponential, at a fraction of the cost of a second pow.
+    extreme = where(y == 1, 1, exp((y - 1) * logarithm))
+    extreme = where(all_of(signbit(x), none_of(_is_odd(y))), -extreme, extreme)
+    lost = any_of(size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
+    slope = y * where(lost, extreme, value / x)
+    return [
+        where(any_of(y == 0, all_of(flat, y != 1)), 0, upstream * slope),
+        where(flat, 0, upstream * (value * logarithm)),
+    ]
+
+
+FORMS: dict[Formula, Form] = {powers.power.formula: _power}

@@ -1,0 +1,73 @@
+"""The ways to run a task that are timed against each other."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import decomps
+from ...decomps.compilers import run_inductor, sound_caches
+from ...opinfos.ops import SPECS
+from .internals import torch_decompositions_beyond_inductor, torch_ref
+from .work import Task
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    function: Function
+    ours: bool = False
+    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Entered outside of the timing, as a program enters it once."""
+
+
+def _compiled(function: Function, **settings: Any) -> Function:
+    compiled: Function = torch.compile(function, fullgraph=True, dynamic=False, **settings)
+    return compiled
+
+
+def eager(function: Function) -> Contender:
+    return Contender("eager", function)
+
+
+def compilers(function: Function) -> list[Contender]:
+    """Stock Inductor, and our backend under each preset."""
+    ours = functools.partial(_compiled, function, backend="primrefs")
+    return [
+        Contender("inductor", _compiled(function)),
+        *(Contender(name, ours(options={"semantics": name}), True) for name in ("aten", "stable")),
+    ]
+
+
+def on_torch_decompositions(function: Function, operands: list[Tensor]) -> list[Contender]:
+    """Inductor on `torch._decomp`'s entries, if it does not use them anyway."""
+    table = torch_decompositions_beyond_inductor(function, operands)
+    fingerprint = f"torch._decomp: {sorted(map(str, table))}"
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        with sound_caches(graph, fingerprint):
+            return run_inductor(graph, inputs, table, fingerprint, None, {})
+
+    return [Contender("torch decomps", _compiled(function, backend=backend))] if table else []
+
+
+def without_our_backend(task: Task, compiled: bool) -> list[Contender]:
+    """What a model author pays for a ref or for `use()`, and for torch's own ref."""
+    stock, ref = task.applied(), task.applied(SPECS[task.work.op].op)
+    theirs = torch_ref(str(SPECS[task.work.op].aten))
+    found = [
+        eager(stock),
+        *([Contender("torch._refs", task.applied(theirs))] if theirs else []),
+        Contender("ref", ref, ours=True),
+        Contender("use()", stock, ours=True, scope=decomps.use),
+    ]
+    if compiled:
+        found.append(Contender("inductor", _compiled(stock)))
+        found.append(Contender("compiled ref", _compiled(ref), ours=True))
+    return found

@@ -1,0 +1,168 @@
+"""The benchmark's rows as Markdown tables."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from .parts import Row
+
+PRESETS = ("stable", "aten")
+_MIB = 2**20
+
+_HEADLINES: dict[str, Callable[[Row], bool]] = {
+    "`clamp`, `clamp_min`, `clamp_max`, forward and backward": lambda row: (
+        row["work"].startswith("clamp") and row["backward"] and row["dtype"] == "float32"
+    ),
+    "tensor `pow`, float32, forward and backward": lambda row: (
+        row["work"] == "x ** y" and row["backward"] and row["dtype"] == "float32"
+    ),
+    "tensor `pow`, bfloat16, forward": lambda row: (
+        row["work"] == "x ** y" and not row["backward"] and row["dtype"] == "bfloat16"
+    ),
+    "`x ** 1.5`, `2.5`, `3.5` and `-1.5`, forward": lambda row: (
+        row["work"] in ("x ** 1.5", "x ** 2.5", "x ** 3.5", "x ** -1.5")
+        and not row["backward"]
+        and row["dtype"] == "float32"
+    ),
+    "`logsumexp`, forward and backward": lambda row: (
+        row["work"] == "logsumexp" and row["backward"] and row["dtype"] == "float32"
+    ),
+}
+
+
+def _markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+
+
+def speed_up(row: Row, contender: str, over: Sequence[str] = ("inductor",)) -> float:
+    figures = row["figures"]
+    fastest = min(figures[name]["ms"] for name in over if "ms" in figures[name])
+    return float(fastest / figures[contender]["ms"])
+
+
+def _time(row: Row, contender: str) -> str:
+    figures = row["figures"].get(contender, {})
+    if "ms" not in figures:
+        return "fails" if "fault" in figures else ""
+    return f"{figures['ms']:.3g} ±{figures['spread_ms'] / figures['ms'] / 2:.0%}".replace(
+        "e+0", "e"
+    )
+
+
+def _task(row: Row) -> list[str]:
+    passes = "both" if row["backward"] else "forward"
+    return [f"`{row['work']}`", row["shape"], row["dtype"], passes]
+
+
+_TASK = ("Work", "Shape", "Dtype", "Passes")
+
+
+def _saved(row: Row, *contenders: str) -> str:
+    sizes = [row["figures"].get(name, {}).get("saved_bytes") for name in contenders]
+    return " / ".join(f"{size / _MIB:.3g}" for size in sizes if size is not None)
+
+
+def headlines(rows: Sequence[Row]) -> str:
+    lines, means = [], []
+    for name, includes in _HEADLINES.items():
+        found = [speed_up(row, "stable", ("eager", "inductor")) for row in rows if includes(row)]
+        if found:
+            means.append(statistics.geometric_mean(found))
+            lines.append([name, f"{means[-1]:.2f}", f"{min(found):.2f} to {max(found):.2f}"])
+    if len(means) == len(_HEADLINES):
+        lines.append(["geometric mean", f"{statistics.geometric_mean(means):.2f}", ""])
+    return _markdown(["Work", "Speed-up", "Range over its rows"], lines)
+
+
+def losses(rows: Sequence[Row]) -> str:
+    """The rows in which a preset takes over 10% longer than stock Inductor."""
+    ratios = [(row, [1 / speed_up(row, preset) for preset in PRESETS]) for row in rows]
+    lines = [
+        [*_task(row), *(f"{ratio:.2f}" for ratio in found)]
+        for row, found in ratios
+        if max(found) > 1.1
+    ]
+    table = _markdown([*_TASK, "`STABLE` / Inductor", "`ATEN` / Inductor"], lines)
+    return f"In {len(lines)} of {len(rows)} rows a preset takes over 10% longer than stock Inductor.\n\n{table}"
+
+
+def backend(rows: Sequence[Row]) -> str:
+    names = ("floor", "eager", "inductor", "torch decomps", "aten", "stable")
+    header = ("Floor", "Eager", "Inductor", "On torch's decomps", "`ATEN`", "`STABLE`")
+    return _markdown(
+        [*_TASK, *header, "MiB saved: Inductor / `ATEN` / `STABLE`"],
+        (
+            [
+                *_task(row),
+                *(_time(row, n) for n in names),
+                _saved(row, "inductor", "aten", "stable"),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def refs(rows: Sequence[Row]) -> str:
+    names = ("eager", "torch._refs", "ref", "use()", "inductor", "compiled ref")
+    header = ("aten", "`torch._refs`", "Ref", "`use()`", "Compiled aten", "Compiled ref")
+    return _markdown(
+        ["Work", "Elements", "Passes", *header],
+        (
+            [_task(row)[0], f"{row['elements']:,}", _task(row)[3], *(_time(row, n) for n in names)]
+            for row in rows
+        ),
+    )
+
+
+def compiling(rows: Sequence[Row]) -> str:
+    return _markdown(
+        ["Work", "Inductor, s", "`STABLE` / Inductor", "`ATEN` / Inductor"],
+        (
+            [
+                _task(row)[0],
+                f"{row['figures']['inductor']['ms'] / 1e3:.1f}",
+                *(f"{1 / speed_up(row, preset):.2f}" for preset in PRESETS),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def scaling(rows: Sequence[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        figures, count = row["figures"], row["elements"]
+        return [
+            _task(row)[0],
+            f"{count / 1e6:.0f}",
+            *(f"{figures[n]['ms'] * 1e6 / count:.2f}" for n in ("floor", "inductor", "stable")),
+            *(f"{figures[n]['peak_bytes'] / count:.1f}" for n in ("inductor", "stable")),
+        ]
+
+    times = ("Floor, ns", "Inductor, ns", "`STABLE`, ns")
+    header = ["Work", "Million elements", *times, "Inductor, bytes", "`STABLE`, bytes"]
+    return _markdown(header, map(line, rows))
+
+
+def plain(rows: Sequence[Row]) -> str:
+    return _markdown(
+        ["Work", "By", "ms"],
+        ([row["work"], name, _time(row, name)] for row in rows for name in row["figures"]),
+    )
+
+
+_TABLES: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
+    "backend": {"backend": backend, "losses": losses, "headlines": headlines},
+    "refs": {"refs": refs},
+    "compile": {"compile": compiling},
+    "scaling": {"scaling": scaling},
+    "model": {"model": plain},
+    "import": {"import": plain},
+}
+
+
+def tables(parts: Mapping[str, Sequence[Row]]) -> dict[str, str]:
+    return {
+        name: table(rows)
+        for part, rows in parts.items()
+        if rows
+        for name, table in _TABLES[part].items()
+    }
