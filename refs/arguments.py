@@ -21,6 +21,8 @@ def require_tensor(name: str, value: object) -> None:
     ):
         layout = "nested" if value.is_nested else value.layout
         raise NotImplementedError(f"{name}(): takes dense tensors, not {layout} ones")
+    if not torch.compiler.is_dynamo_compiling() and value.is_quantized:
+        raise NotImplementedError(f"{name}(): takes no quantized tensors; call dequantize() first")
 
 
 def require_dtype(name: str, dtype: torch.dtype, supported: Sequence[torch.dtype]) -> None:

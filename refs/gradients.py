@@ -126,6 +126,8 @@ def apply_where(
     if condition.dtype != torch.bool:
         raise TypeError(f"apply_where(): condition must be a bool tensor, not {condition.dtype}")
     tensors = [x for x in operands if isinstance(x, Tensor)]
+    for tensor in tensors:
+        require_tensor("apply_where", tensor)
     condition = torch.broadcast_tensors(condition, *tensors)[0]
     dtype = promotion.result_dtype(tensors, [False] * len(tensors))
     masked = [

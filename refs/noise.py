@@ -7,8 +7,9 @@ from torch import Tensor
 
 from . import outputs, prims, promotion
 from .arguments import as_operand, as_real_number, require_dtype, require_tensor, wrap_dim
+from .autocasting import autocast
 from .gradients import straight_through
-from .internals import require, require_all
+from .internals import is_symbolic, require, require_all
 from .prims import all_of, cast, frozen, isnan, log, log1p, where
 from .promotion import FLOATS, widened
 from .shifting import row_maximum
@@ -20,8 +21,12 @@ def exponential_from_uniform(uniform: Tensor, lambd: float, dtype: torch.dtype) 
     # Generators differ in which end they can return. Either stands for the draws that round to it.
     step = torch.finfo(uniform.dtype).eps / 2
     inside = where(uniform == 0, step / 2, where(uniform == 1, 1 - step, uniform))
-    rate = promotion.convert(lambd, uniform.dtype, uniform.dtype, uniform.device)
-    sample = -log1p(-inside) / rate
+    sample, normal = -log1p(-inside), torch.finfo(uniform.dtype)
+    if not is_symbolic(lambd) and not normal.smallest_normal <= lambd <= normal.max:
+        # The dtype cannot hold this rate, but may hold the sample.
+        scale = 2.0**64 if lambd < 1 else 2.0**-64
+        sample, lambd = sample * scale, lambd * scale
+    sample = sample / promotion.convert(lambd, uniform.dtype, uniform.dtype, uniform.device)
     limits = torch.finfo(dtype)
     smallest = limits.smallest_normal * limits.eps
     sample = where(sample > smallest, where(sample < limits.max, sample, limits.max), smallest)
@@ -70,6 +75,7 @@ def gumbel_softmax(
     With `hard`, the value is the exact one-hot of the winner and the gradient is the soft one.
     """
     require_tensor("gumbel_softmax", logits)
+    logits = autocast(logits)
     temperature = _temperature(tau, logits)
     logits = torch.broadcast_tensors(logits, temperature)[0]
     dim = wrap_dim("gumbel_softmax", dim, logits.ndim)
@@ -91,6 +97,7 @@ def gumbel_softmax(
 def _temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
     message = "gumbel_softmax(): tau must be positive"
     if isinstance(tau, Tensor):
+        require_tensor("gumbel_softmax", tau)
         require_all(tau > 0, message)
     else:
         require(as_real_number("gumbel_softmax", tau) > 0, message)

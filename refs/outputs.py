@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import require_tensor
-from .internals import elementwise_dim_order, known
+from .internals import elementwise_dim_order, is_symbolic, known
 from .promotion import kind
 
 
@@ -22,13 +22,49 @@ def strided_like(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
     A formula's last step follows its own operands, which are masks and partial results.
     """
     shaped = [x for x in operands if x.ndim > 0]
-    if result.ndim < 2 or all(_is_row_major(x) for x in [*shaped, result]):
+    if result.ndim < 2:
         return result
-    order = elementwise_dim_order([x.expand(result.shape) for x in shaped])
+    static = not any(is_symbolic(n) for x in shaped for n in (*x.shape, *x.stride()))
+    if static and any(x.shape != result.shape for x in shaped):
+        order = _broadcast_dim_order(result.shape, shaped)
+    elif all(_is_row_major(x) for x in [*shaped, result]):
+        return result
+    else:
+        order = elementwise_dim_order([x.expand(result.shape) for x in shaped])
     physical = result.permute(order)
     if _is_row_major(physical):
         return result
     return contiguous(physical).permute([order.index(dim) for dim in range(result.ndim)])
+
+
+def _broadcast_dim_order(shape: Sequence[int], operands: Sequence[Tensor]) -> list[int]:
+    """The order of aten's kernels, outermost first.
+
+    `expand` cannot stand for their broadcasting: it gives a stride to a new dimension of size 1,
+    which then has a say in the order.
+    """
+
+    def is_outside(a: int, b: int) -> bool | None:
+        """By the first operand that varies along both. Dimensions count from the end."""
+        for x in operands:
+            if all(-d <= x.ndim and x.shape[d] == shape[d] and x.stride(d) for d in (a, b)):
+                if x.stride(a) != x.stride(b):
+                    return x.stride(a) > x.stride(b)
+                if shape[a] > shape[b]:
+                    return True
+        return None
+
+    inner_first = [-1 - n for n in range(len(shape))]
+    for start in range(1, len(shape)):
+        moving = start
+        for other in range(start - 1, -1, -1):
+            swaps = is_outside(inner_first[other], inner_first[moving])
+            if swaps:
+                inner_first[other], inner_first[moving] = inner_first[moving], inner_first[other]
+                moving = other
+            elif swaps is not None:
+                break
+    return [len(shape) + dim for dim in reversed(inner_first)]
 
 
 def _is_row_major(x: Tensor) -> bool:

@@ -19,6 +19,9 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 
+# Asked of torch, because bfloat16 has a complex type of its own from 2.14 on.
+_COMPLEX_OF = {dtype: dtype.to_complex() for dtype in FLOATS}
+
 
 def result_dtype(operands: Sequence[Operand], is_number: Sequence[bool]) -> torch.dtype:
     """`torch.result_type` for any number of operands.
@@ -50,9 +53,7 @@ def _outrank(higher: torch.dtype, lower: torch.dtype) -> torch.dtype:
 
 
 def _complex_of(dtype: torch.dtype) -> torch.dtype:
-    if dtype == torch.float16:
-        return torch.complex32
-    return torch.complex128 if dtype == torch.float64 else torch.complex64
+    return _COMPLEX_OF.get(dtype, torch.complex64)
 
 
 def kind(dtype: torch.dtype) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from . import prims
@@ -84,17 +85,19 @@ def _complex_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     shift, bounded = where(isfinite(level), level, 0), level < math.inf
     total = _running_sum(exp(where(bounded, x - shift, 0)), level, dim)
     result = where(total == 0, -math.inf, log(where(total == 0, 1, total)) + shift)
-    result = result + _windings(x, result, dim) * (2j * math.pi)
+    result = result + _windings(x, result, level, dim) * (2j * math.pi)
     return where(bounded, result, prims.cast(level, x.dtype))
 
 
-def _windings(x: Tensor, principal: Tensor, dim: int) -> Tensor:
+def _windings(x: Tensor, principal: Tensor, level: Tensor, dim: int) -> Tensor:
     """The whole turns by which aten's imaginary part differs from the principal one.
 
     aten adds one term at a time, and stays nearest to the angle of the larger addend.
     """
     before = _earlier(principal, dim, 1, -math.inf)
-    restarts = real(x) >= real(before)
+    # The size of a sum that one term makes up is that term's, which rounding must not blur.
+    alone = prims.abs(real(principal) - level) < 2 * torch.finfo(x.dtype).eps
+    restarts = real(x) >= _earlier(where(alone, level, real(principal)), dim, 1, -math.inf)
     turns = floor(prims.imag(where(restarts, x, before) - principal) / math.tau + 0.5)
     turns = where(isfinite(turns), turns, 0)
     for distance in _distances(x.shape[dim]):

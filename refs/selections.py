@@ -77,6 +77,7 @@ def relu_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
     exact_out_dtype=lambda call: True,
 )
 def _nan_to_num(call: Call, x: Tensor, *, values: tuple[Number | None, ...]) -> Tensor:
+    values = tuple(None if n is None else as_real_number(call.name, n) for n in values)
     if x.is_complex():
         return prims.from_parts(_replace_non_finite(prims.parts(x), *values))
     return _replace_non_finite(x, *values) if x.is_floating_point() else x.clone()
@@ -95,7 +96,7 @@ def _replace_non_finite(
         (x == math.inf, posinf, largest),
         (x == -math.inf, neginf, -largest),
     ):
-        number = default if value is None else as_real_number("nan_to_num", value)
+        number = default if value is None else value
         result = where(found, promotion.convert(number, x.dtype, x.dtype, x.device), result)
     return result
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import prims
 from .arguments import require_tensor
+from .autocasting import autocast
 from .prims import all_of, isinf, isnan, log1p, none_of, where
 from .promotion import FLOATS
 from .rowwise import rowwise
@@ -31,25 +32,25 @@ def _is_masked(maximum: Tensor, row: Shifted) -> Tensor:
     return all_of(maximum == -math.inf, none_of(isnan(row.excess)))
 
 
-@rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)
+@rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True, empty_of_any_dtype=True)
 def _softmax(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
     x, maximum, row = _shifted(x, dims, semantics)
     result = where(row.leader, 1, row.others) / (row.excess + 1)
     return where(_is_masked(maximum, row), 0, result) if semantics._stable else result
 
 
-@rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True)
+@rowwise(dtypes=FLOATS, one_dim=True, exact_out_dtype=True, empty_of_any_dtype=True)
 def _log_softmax(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
     x, maximum, row = _shifted(x, dims, semantics)
     result = where(row.leader, 0, x - row.shift) - log1p(row.excess)
     return where(_is_masked(maximum, row), -math.inf, result) if semantics._stable else result
 
 
-def _in_dtype(name: str, input: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _in_dtype(name: str, input: Tensor, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
     require_tensor(name, input)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name}(): dtype must be a torch.dtype, not {type(dtype).__name__}")
-    return input if dtype is None else prims.cast(input, dtype)
+    return autocast(input, out) if dtype is None else prims.cast(input, dtype)
 
 
 def softmax(
@@ -65,7 +66,7 @@ def softmax(
     Under `STABLE` a row that is all -inf gives zeros, and the +inf of a row share its weight.
     Neither row has a gradient.
     """
-    return _softmax("softmax", _in_dtype("softmax", input, dtype), dim, semantics, out)
+    return _softmax("softmax", _in_dtype("softmax", input, dtype, out), dim, semantics, out)
 
 
 def log_softmax(
@@ -77,4 +78,6 @@ def log_softmax(
     semantics: Semantics = STABLE,
 ) -> Tensor:
     """`log(softmax(input))` over `dim`, accurate at any offset and for a weight close to 1."""
-    return _log_softmax("log_softmax", _in_dtype("log_softmax", input, dtype), dim, semantics, out)
+    return _log_softmax(
+        "log_softmax", _in_dtype("log_softmax", input, dtype, out), dim, semantics, out
+    )
