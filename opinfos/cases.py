@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .draws import HALVES
 from .edges import ANY, Edge, Rule, apply_rule
 from .expected import VALUE, Expected, Quantity
 
@@ -75,7 +76,11 @@ class Case(ABC):
 
     @functools.cached_property
     def expected(self) -> dict[Quantity, Expected]:
-        return self._solve()
+        answers = self._solve()
+        for quantity, answer in answers.items():
+            if set(HALVES) <= {self.dtype, *(self.call.args[i].dtype for i in quantity.by)}:
+                answers[quantity] = answer.through_float16()
+        return answers
 
     operands: Sequence[Tensor]
     """The operands on the CPU in the widest dtype, rounded to the result's and broadcast."""
@@ -93,6 +98,10 @@ class Case(ABC):
     @abstractmethod
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         """The elements of a quantity that depend on any of the marked points."""
+
+    def lies_on(self, edge: Edge) -> bool:
+        """False for an op that has no edge table."""
+        return False
 
     @abstractmethod
     def by_point(self, result: Tensor) -> Tensor:

@@ -75,6 +75,25 @@ class KnownDifference:
     """Torch code that judges in place of the kernel where the oracle defers to torch."""
     floor: float = 0.0
     """aten's formula cancels terms of this size, so an outside target may lose their ULP too."""
+    example: tuple[Any, ...] | None = None
+    """Arguments that show it, if no sample does. A list stands for a float32 tensor."""
+
+
+@dataclass(frozen=True)
+class KnownRefusal:
+    """A call that only one side takes. If that is the ref, the exact answer is its only judge."""
+
+    name: str
+    cause: str
+    message: str
+    """A regular expression that the error matches."""
+    example: tuple[Any, ...]
+    """A list stands for a float32 tensor."""
+    applies: Callable[..., bool] = lambda *args: True
+    """Takes the call's arguments."""
+    only_stable: bool = False
+    by: Literal["aten", "ref"] = "aten"
+    """The side that refuses."""
 
 
 def apply_rule(rule: float | Callable[..., Tensor], *operands: Tensor) -> Tensor:

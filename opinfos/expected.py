@@ -101,7 +101,9 @@ class Expected:
             largest = torch.finfo(self.dtype).max
             got, other = got.clamp(-largest, largest), other.clamp(-largest, largest)
         scale = ulp(other, torch.float64) / self.unit
-        measured = ((got - other) / self.unit - remainder * scale).abs()
+        # A complex division by a subnormal unit would overflow.
+        gap = (got - other).abs() if got.is_complex() or other.is_complex() else got - other
+        measured = (gap / self.unit - remainder * scale).abs()
         measured = torch.where(self.unit.isinf() & ~got.isnan() & ~other.isnan(), 0.0, measured)
         return torch.where((self.unit == 0) | ~measured.isfinite(), missed, measured)
 
@@ -125,6 +127,15 @@ class Expected:
 
     def with_unit(self, where: Tensor, unit: Tensor) -> Self:
         return replace(self, unit=torch.where(where, unit, self.unit))
+
+    def through_float16(self) -> Self:
+        """For a bfloat16 quantity that is also rounded to float16, whose range is narrower."""
+        limits = torch.finfo(torch.float16)
+        least = limits.smallest_normal * limits.eps
+        coarser = self.with_unit(
+            (self.unit > 0) & (self.unit < least), torch.tensor(least).double()
+        )
+        return coarser.only(~self.value.isfinite() | (self.value.abs() <= limits.max))
 
     def only(self, where: Tensor) -> Self:
         return replace(self, stated=self.stated & where)

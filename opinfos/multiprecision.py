@@ -52,7 +52,8 @@ def working_precision(numbers: Sequence[complex], dtype: torch.dtype, cancels: b
     return 160 + span * (1 + huge) * cancels
 
 
-@functools.lru_cache(maxsize=64)
+# A complex number with no imaginary part equals a real one, and must not answer for it.
+@functools.lru_cache(maxsize=64, typed=True)
 def _exp_at(x: Any, precision: int) -> Any:
     # For a whole number mpmath raises e to that power, which is slow if the number is huge.
     if precision > 1100 and isinstance(x, mpmath.mpf) and abs(x) > 2**32:
@@ -60,7 +61,14 @@ def _exp_at(x: Any, precision: int) -> Any:
     return mpmath.exp(x)
 
 
+def _log(x: Any) -> Any:
+    # Near the unit circle mpmath adds the parts' squares exactly, which can exhaust memory.
+    if isinstance(x, mpmath.mpc) and abs(mpmath.mag(x.real) - mpmath.mag(x.imag)) > 2**16:
+        return mpmath.mpc(mpmath.log(abs(x)), mpmath.arg(x))
+    return mpmath.log(x)
+
+
 def in_mpmath(symbols: Sequence[Any], expression: Any, cse: bool = False) -> Any:
     """A function that evaluates the expression at mpmath's current precision."""
-    overrides = {"exp": lambda x: _exp_at(x, mpmath.mp.prec)}
+    overrides = {"exp": lambda x: _exp_at(x, mpmath.mp.prec), "log": _log}
     return sympy.lambdify(symbols, expression, [overrides, "mpmath"], cse=cse)

@@ -121,15 +121,15 @@ class PointwiseCase(Case):
         self.cotangent = alternating_signs(self.shape, 3)
         extra = call.args[len(self.given) :]
         self.parameters = [
-            default if x is None else x
+            default if x is None else x.real if isinstance(x, complex) else x
             for x, default in itertools.zip_longest(extra, oracle.defaults)
         ]
         limits = torch.finfo(
             dtype if dtype.is_floating_point or dtype.is_complex else torch.float32
         )
         self.parameters = [x(limits) if callable(x) else x for x in self.parameters]
-        if oracle.rounds_parameters and dtype.is_floating_point:
-            self.parameters = [_as_tensor(x).to(dtype).item() for x in self.parameters]
+        if oracle.rounds_parameters and (dtype.is_floating_point or dtype.is_complex):
+            self.parameters = [_as_tensor(x).to(dtype.to_real()).item() for x in self.parameters]
 
     def tangent(self, position: int) -> Tensor:
         return alternating_signs(self.call.args[position].shape, 5)
@@ -170,7 +170,7 @@ class PointwiseCase(Case):
         )
         for edge in self.edges:
             if edge.before_promotion and edge.convention:
-                answer = answer.by_convention(edge.applies(*self.given))
+                answer = answer.by_convention(self._before_promotion(edge))
         return answer
 
     def _partials(self) -> dict[tuple[int, ...], Expected]:
@@ -207,7 +207,7 @@ class PointwiseCase(Case):
         unclaimed = torch.ones(self.shape, dtype=torch.bool)
         for edge in self.edges:
             if edge.before_promotion:
-                where = edge.applies(*self.given).expand(self.shape)
+                where = self._before_promotion(edge)
             else:
                 where = edge.applies(*arguments) & unclaimed
                 unclaimed = unclaimed & ~where
@@ -243,9 +243,20 @@ class PointwiseCase(Case):
         return mask.sum_to_size(self.call.args[quantity.by[-1]].shape) > 0
 
     def lies_on(self, edge: Edge) -> bool:
-        return bool(
-            edge.applies(*(self.given if edge.before_promotion else self._arguments())).any()
-        )
+        if edge.before_promotion:
+            return bool(edge.applies(*self._ranked()).any())
+        return bool(edge.applies(*self._arguments()).any())
+
+    def _ranked(self) -> list[Tensor]:
+        """`given`, with the input made to outrank the 0-d tensors that stand for numbers."""
+        x, *others = self.given
+        numbers = [
+            isinstance(arg, (int, float, complex)) for arg in self.call.args[: len(self.given)]
+        ]
+        return [torch.atleast_1d(x.to(self.dtype)), *others] if any(numbers[1:]) else self.given
+
+    def _before_promotion(self, edge: Edge) -> Tensor:
+        return edge.applies(*self._ranked()).expand(self.shape or (1,)).reshape(self.shape)
 
     def _arguments(self) -> list[Tensor]:
         return [*self.operands, *(torch.tensor(x, dtype=torch.float64) for x in self.parameters)]

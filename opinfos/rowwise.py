@@ -94,12 +94,15 @@ def _solve_row(
         terms = {element: term(element) for element in set(x) if element == element}
         h, dh, ddh = zip(*(terms.get(element, [mpmath.nan] * 3) for element in x), strict=True)
         totals = list(itertools.accumulate(h))
+        before = mpmath.ninf
         for out in range(count):
             last = out if oracle.outputs == "prefix" else len(row) - 1
             if totals[last] == 0 or not mpmath.isfinite(totals[last]):
                 continue
             g, g_x, g_s = first(x[out], totals[last])
             slope_j = dh[j] if j <= last else 0
+            if oracle.outputs == "prefix" and dtype.is_complex:
+                g = before = _on_branch_of(x[out] if x[out].real >= before.real else before, g)
             answers[VALUE][out] = round_number(g, dtype)
             answers[_TANGENT][out] = round_number(g_x * (out == j) + g_s * slope_j, dtype)
             if out != i:
@@ -112,6 +115,12 @@ def _solve_row(
                 answers[_GRADIENT][k] = round_number(g_x * (i == k) + g_s * slope, dtype)
                 answers[_SECOND][k] = round_number(mixed, dtype)
     return answers
+
+
+def _on_branch_of(larger: Any, logarithm: Any) -> Any:
+    """A running logarithm stays nearest to the angle of the larger of its two addends."""
+    turn = 2 * mpmath.pi
+    return logarithm + 1j * turn * mpmath.nint((larger.imag - logarithm.imag) / turn)
 
 
 class RowwiseCase(Case):

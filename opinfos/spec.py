@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .cases import Call, Case
 from .draws import HALVES, Draws
-from .edges import Edge, KnownDifference
+from .edges import Edge, KnownDifference, KnownRefusal
 from .expected import Kind
 from .regions import Sample, Sampler
 
@@ -83,6 +83,7 @@ class OpSpec:
     harmless: Callable[..., bool] | None = None
     """From a call's arguments, reading no tensor: True if it can meet no edge that has a cure."""
     known: Sequence[KnownDifference] = ()
+    refusals: Sequence[KnownRefusal] = ()
     bad_calls: Sequence[BadCall] = ()
 
     @property

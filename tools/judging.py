@@ -1,6 +1,7 @@
 """Holding one outcome against the two judges: exact arithmetic, and the aten kernel."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..opinfos.cases import Case
-from ..opinfos.edges import KnownDifference
+from ..opinfos.draws import is_inexact
+from ..opinfos.edges import KnownDifference, KnownRefusal
 from ..opinfos.expected import VALUE, Expected, Quantity, identical, ulp, widest
 from ..opinfos.spec import OpSpec
 from .errors import one_line
@@ -32,6 +34,7 @@ class Standard(Enum):
     REFERENCE = "the exact answer, and aten's too unless the difference is a recorded one"
     EXACT = "the exact answer"
     KERNEL = "the exact answer, unless the difference is a recorded one"
+    DIFFERENTIAL = "aten's answer, and where it is another, all that REFERENCE asks"
     BACKEND = "aten's answer or the exact one"
 
 
@@ -69,12 +72,19 @@ class Judge:
     def __call__(self, request: Request, outcome: Outcome, aten: Outcome | None) -> Verdict:
         verdict, case = Verdict(), request.case
         if aten is not None and aten.error is not None:
-            if not self._departs(case):
+            if (refusal := self._known_refusal(request, aten.error, "aten")) is not None:
+                verdict.known[refusal.name] += 1
+                if case is None and outcome.error is not None:
+                    return verdict  # the call has a second fault
+            elif not self._departs(case):
                 verdict.mismatches += self._missing_error(request, outcome.error, aten.error)
                 return verdict
             aten = None
         if outcome.error is not None:
-            verdict.mismatches.append(Mismatch("error", one_line(outcome.error), "a result"))
+            if (refusal := self._known_refusal(request, outcome.error, "ref")) is not None:
+                verdict.known[refusal.name] += 1
+            else:
+                verdict.mismatches.append(Mismatch("error", one_line(outcome.error), "a result"))
             return verdict
 
         assert case is not None
@@ -87,12 +97,28 @@ class Judge:
 
     def _departs(self, case: Case | None) -> bool:
         """Whether `STABLE` gives a result for this call, which aten refuses."""
-        return self.stable and case is not None and bool(case.expected[VALUE].convention.any())
+        if not self.stable or case is None:
+            return False
+        # An empty result has no element to carry the convention.
+        return bool(case.expected[VALUE].convention.any()) or any(
+            edge.before_promotion and edge.convention and case.lies_on(edge) for edge in case.edges
+        )
+
+    def _known_refusal(self, request: Request, error: Exception, by: str) -> KnownRefusal | None:
+        for refusal in self.spec.refusals if self.standard is Standard.DIFFERENTIAL else ():
+            in_force = refusal.by == by and (self.stable or not refusal.only_stable)
+            if (
+                in_force
+                and re.search(refusal.message, str(error))
+                and refusal.applies(*request.call.args)
+            ):
+                return refusal
+        return None
 
     def _missing_error(
         self, request: Request, got: Exception | None, wanted: Exception
     ) -> list[Mismatch]:
-        if self.standard is Standard.REFERENCE:
+        if self.standard in (Standard.REFERENCE, Standard.DIFFERENTIAL):
             excused = isinstance(got, type(wanted))
         else:
             # Compilers wrap errors in types of their own, and a backend may take more dtypes.
@@ -120,6 +146,21 @@ def _form(case: Case, outcome: Outcome, aten: Outcome | None) -> list[Mismatch]:
         if strides[0] != strides[1]:
             found.append(Mismatch("strides", strides[0], strides[1]))
     return found
+
+
+def _room(bound: float) -> float:
+    """The ULP by which two results may differ, if each may miss the exact one by `bound`."""
+    return 2 * bound + _SPARE_ULP if bound else 0
+
+
+def alike(spec: OpSpec, quantity: Quantity, got: Tensor, kernel: Tensor) -> Tensor:
+    """Where a result agrees with aten's in plain ULP, which need no oracle and are no larger."""
+    dtype, got, kernel = kernel.dtype, widest(got), widest(kernel)
+    same = identical(got, kernel, signed_zeros=quantity == VALUE)
+    if same.all() or not is_inexact(dtype):
+        return same
+    room = ulp(kernel, dtype) * _room(spec.bounds.of(quantity.kind, dtype))
+    return same | (((got - kernel).abs() <= room) & (got != kernel))
 
 
 def significant_strides(x: Tensor) -> list[int]:
@@ -154,11 +195,16 @@ class _Comparison:
         if standard in (Standard.REFERENCE, Standard.EXACT):
             self._report(self.speaks & ~right, None, self.error, self.bound)
         if self.aten is None or self.quantity not in self.aten.results:
-            if standard is Standard.BACKEND:
+            if standard in (Standard.BACKEND, Standard.DIFFERENTIAL):
                 self._report(self.speaks & ~right, None, self.error, self.bound)
             return
 
         kernel = widest(self.aten.results[self.quantity])
+        if standard is Standard.DIFFERENTIAL:
+            apart = ~alike(
+                self.judge.spec, self.quantity, self.got, self.aten.results[self.quantity]
+            )
+            self._report(apart & self.speaks & ~right, None, self.error, self.bound)
         if standard is Standard.KERNEL:
             wrong = self._binding(kernel) & self.speaks & ~right
             wrong &= self.error > self.bound + _SPARE_ULP
@@ -173,7 +219,7 @@ class _Comparison:
             self._report(self._unexcused(differs, right), kernel, distance, allowed)
 
     def _room_for_both(self) -> float:
-        return 2 * self.bound + _SPARE_ULP if self.bound else 0
+        return _room(self.bound)
 
     def _record_errors(self) -> None:
         errors = self.error.where(self.speaks & self.error.isfinite(), 0.0)

@@ -90,6 +90,9 @@ def _section(spec: OpSpec) -> list[str]:
     if spec.known:
         lines += ["Where aten is inexact, the exact answer wins under both presets:", ""]
         lines += [*(f"- **{k.name.capitalize()}.** {k.cause}" for k in spec.known), ""]
+    if spec.refusals:
+        lines += ["Calls that only one of aten and the ref takes:", ""]
+        lines += [*(f"- **{r.name.capitalize()}.** {r.cause}" for r in spec.refusals), ""]
     return lines
 
 

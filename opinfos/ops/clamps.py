@@ -1,5 +1,6 @@
 """clamp_min, clamp_max, clamp and hardtanh."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from torch import Tensor
 from ... import refs
 from ..cases import Case
 from ..draws import BOOL, FLOATS, INTEGERS, Draws
-from ..edges import Edge, KnownDifference, any_nan
+from ..edges import Edge, KnownDifference, KnownRefusal, any_nan
 from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample, Sampler
 from ..spec import BadCall, Bounds, OpSpec
@@ -26,13 +27,13 @@ def saturated(span: range, x: float) -> int:
 
 
 def outside_range(x: Tensor, *bounds: Tensor) -> Tensor:
-    """Whether a 0-d bound does not fit the dtype that it is cast to."""
+    """Whether a 0-d operand does not fit the dtype that it is cast to."""
     found = torch.tensor(False, device="cpu")
-    for bound in bounds:
-        dtype = torch.result_type(x, bound)
-        if bound.ndim == 0 and dtype not in (bound.dtype, torch.bool):
+    for bound, operand in ((b, each) for b in bounds for each in (x, b)):
+        dtype = torch.result_type(x, bound.real)
+        if operand.ndim == 0 and dtype not in (operand.dtype, torch.bool):
             limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
-            wide = bound.double() if dtype.is_floating_point else bound.long()
+            wide = operand.real.double() if dtype.is_floating_point else operand.long()
             found = found | (((wide < limits.min) | (wide > limits.max)) & wide.isfinite())
     return found
 
@@ -203,6 +204,23 @@ def _composed(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     return x if high is None else torch.clamp_max(x, high)
 
 
+def _ordered_otherwise(case: Case) -> Tensor:
+    """Where two operands have another order in the dtype that they alone promote to."""
+    found = torch.tensor(False, device="cpu")
+    pairs = zip(case.call.args, case.operands, strict=False)
+    tensors = [(x.cpu(), promoted) for x, promoted in pairs if isinstance(x, Tensor)]
+    for (a, promoted_a), (b, promoted_b) in itertools.combinations(tensors, 2):
+        found = (
+            found | ((a < b) != (promoted_a < promoted_b)) | ((a > b) != (promoted_a > promoted_b))
+        )
+    return found
+
+
+def _promoted_first(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    dtype = torch.clamp(x, low, high).dtype
+    return _composed(*(b.to(dtype) if isinstance(b, Tensor) else b for b in (x, low, high)))
+
+
 _CLAMP = OpSpec(
     name="clamp",
     op=refs.clamp,
@@ -261,6 +279,30 @@ _CLAMP = OpSpec(
             lambda case: ~(case.operands[1] < case.operands[2]) | case.operands[0].isnan(),
             instead=_composed,
         ),
+        KnownDifference(
+            "comparison in another dtype",
+            "aten's backward compares two operands in the dtype that they alone promote to, which "
+            "with three dtypes can be another than its forward's.",
+            "gradient",
+            _ordered_otherwise,
+            instead=_promoted_first,
+            example=(
+                torch.tensor(1.001, dtype=torch.float32, device="cpu"),
+                [0],
+                torch.ones(1, dtype=torch.bfloat16, device="cpu"),
+            ),
+        ),
+    ],
+    refusals=[
+        KnownRefusal(
+            "a tensor bound beside a number",
+            "aten has one overload for two numbers and one for two tensors. The ref takes a mix.",
+            "invalid combination of arguments",
+            ([1, 2], [0, 3], 2.5),
+            lambda x, *bounds: (
+                sorted(torch.is_tensor(b) for b in bounds if b is not None) == [False, True]
+            ),
+        )
     ],
     bad_calls=[
         SHAPE_MISMATCH,
@@ -296,7 +338,9 @@ _HARDTANH = OpSpec(
     supports_out=False,
     oracle=Pointwise(
         lambda x, low=-1.0, high=1.0: Piecewise((low, x < low), (high, x > high), (x, True)),
-        on_integers=lambda span, x, low, high: min(max(x, int(low)), int(high)),
+        on_integers=lambda span, x, low, high: min(
+            max(x, saturated(span, low)), saturated(span, high)
+        ),
         rounds_parameters=True,
     ),
     samples=_with_unsigned_limits(ElementwiseSamples([(-3, 3)], _hardtanh_samples)),
@@ -304,9 +348,9 @@ _HARDTANH = OpSpec(
     edges=[
         Edge(
             "the input is NaN",
-            lambda x, low, high: x.isnan(),
+            any_nan,
             ([nan],),
-            "The value is NaN, with no gradient.",
+            "The value is NaN, with no gradient. So it is everywhere if a limit is NaN.",
             value=nan,
             gradient=(0,),
         ),
@@ -325,6 +369,15 @@ _HARDTANH = OpSpec(
             "For a half type aten's forward rounds the limits, and its backward does not.",
             "gradient",
             lambda case: is_half(case) and len(case.call.args) > 1,
+        )
+    ],
+    refusals=[
+        KnownRefusal(
+            "a limit outside the dtype's range",
+            "aten refuses it. Under STABLE it saturates or rounds to infinity, as clamp's does.",
+            "without overflow|unsigned type with negative limits",
+            ([1, 2], 0, 1e39),
+            only_stable=True,
         )
     ],
     bad_calls=[

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..cases import Case
 from ..draws import HALVES, Draws, special_values
-from ..edges import ANY, Edge, KnownDifference, any_nan
+from ..edges import ANY, Edge, KnownDifference, KnownRefusal, any_nan
 from ..regions import Sample
 from ..spec import BadCall
 
@@ -30,6 +30,15 @@ def refuses(
     dtype: torch.dtype, *args: Any, error: type[Exception] = NotImplementedError
 ) -> BadCall:
     return BadCall(args, error, "not implemented for", dtype)
+
+
+def no_complex_gradient(what: str, *example: Any) -> KnownRefusal:
+    return KnownRefusal(
+        f"{what} that requires a gradient",
+        "torch computes the value, but has no complex derivative for this op. The ref has one.",
+        "automatic differentiation for outputs with complex dtype",
+        example,
+    )
 
 
 SHAPE_MISMATCH = BadCall(([1, 2], [1, 2, 3]), RuntimeError, "must match the size")

@@ -1,8 +1,8 @@
 """logsumexp, logcumsumexp, logaddexp and logaddexp2."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
 
 import torch
 from sympy import Piecewise, exp, log, re
@@ -138,6 +138,51 @@ _GRADIENT_FROM_RESULT = KnownDifference(
     _offset,
 )
 
+
+def _complex(*values: complex) -> Tensor:
+    return torch.tensor(values, dtype=torch.complex128, device="cpu")
+
+
+def _large_angle(kind: Literal["value", "gradient"], *example: Any) -> KnownDifference:
+    return KnownDifference(
+        f"{kind} at a large angle",
+        "aten takes the exponential of a difference, which rounds an imaginary part far beyond pi.",
+        kind,
+        lambda case: (
+            case.dtype.is_complex
+            and torch.stack([x.imag.abs() > 2 * math.tau for x in case.operands]).any(0)
+        ),
+        example=example,
+    )
+
+
+def _subnormal_angle(addends: Callable[[Case], Sequence[Tensor]], *example: Any) -> KnownDifference:
+    def applies(case: Case) -> Tensor | bool:
+        if not case.dtype.is_complex:
+            return False
+        a, b = addends(case)
+        weight = (-(a.real - b.real).abs()).exp()
+        return weight * (a.imag - b.imag).sin().abs() < torch.finfo(case.dtype).smallest_normal
+
+    return KnownDifference(
+        "log1p of a subnormal angle",
+        "aten's complex log1p divides by the imaginary part, and gives NaN if that is subnormal.",
+        "value",
+        applies,
+        example=example,
+    )
+
+
+def _running_addends(case: Case) -> Sequence[Tensor]:
+    """Each element, and the result before it. A first element gets NaN, which marks nothing."""
+    results, dim = torch.atleast_1d(case.expected_value_by_point()), case.call.args[1]
+    before = results.roll(1, dim)
+    before.narrow(dim, 0, 1).fill_(nan)
+    return case.operands[0], before.reshape(case.operands[0].shape)
+
+
+_TURNING = (_complex(1e15j, 1 + 0.3j), 0)
+
 _LOGSUMEXP = OpSpec(
     name="logsumexp",
     op=refs.logsumexp,
@@ -166,6 +211,7 @@ _LOGSUMEXP = OpSpec(
             is_half,
         ),
         _GRADIENT_FROM_RESULT,
+        _large_angle("gradient", *_TURNING),
         HALF_PRECISION_BACKWARD,
     ],
     bad_calls=[
@@ -207,6 +253,9 @@ _LOGCUMSUMEXP = OpSpec(
             ),
         ),
         _GRADIENT_FROM_RESULT,
+        _subnormal_angle(_running_addends, _complex(2, -720 + 1j), 0),
+        _large_angle("value", *_TURNING),
+        _large_angle("gradient", *_TURNING),
         HALF_PRECISION_BACKWARD,
     ],
     bad_calls=[DIM_OUT_OF_RANGE, refuses(torch.int64, [1], 0)],
@@ -226,6 +275,13 @@ def _gaps(draw: Draws) -> Iterator[Sample]:
         # Weights just below the normal range, in base 2 and in base e.
         gaps = draw.uniform((2, 8), (binades, binades + 8)) * torch.tensor([[1], [math.log(2)]])
         yield Sample("subnormals", (draw.tensor([0] * 16), -gaps.flatten().to(draw.dtype)))
+
+
+_COMPLEX_PAIR = [
+    _large_angle("value", _complex(1e15j), _complex(1 + 0.3j)),
+    _large_angle("gradient", _complex(1e15j), _complex(1 + 0.3j)),
+    _subnormal_angle(lambda case: case.operands, _complex(-720 + 1j), _complex(2)),
+]
 
 
 def _pair(name: str, formula: Callable[[Any, Any], Any], dtypes: tuple[torch.dtype, ...]) -> OpSpec:
@@ -283,6 +339,7 @@ def _pair(name: str, formula: Callable[[Any, Any], Any], dtypes: tuple[torch.dty
                 lambda case: (case.operands[0] - case.operands[1]).abs() > 88,
             ),
             HALF_PRECISION_BACKWARD,
+            *(_COMPLEX_PAIR if torch.complex64 in dtypes else ()),
         ],
         bad_calls=[SHAPE_MISMATCH, NUMBER_OPERAND, refuses(torch.int64, [1], [1])],
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import refs
 from ..cases import Case, Scale, Situation
 from ..draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
-from ..edges import ANY, Edge, KnownDifference, any_nan
+from ..edges import ANY, Edge, KnownDifference, KnownRefusal, any_nan
 from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample
 from ..spec import BadCall, Bounds, OpSpec
@@ -261,6 +261,13 @@ def _unrounded_number(case: Case) -> bool:
     return any(torch.tensor(x, dtype=case.dtype).item() != x for x in numbers)
 
 
+def _inexact_decrement(case: Case) -> Tensor | bool:
+    y = case.call.args[1]
+    if not isinstance(y, Tensor) or y.dtype in (case.dtype, torch.bool):
+        return False
+    return (y.cpu() - 1).to(case.dtype) != y.cpu().to(case.dtype) - 1
+
+
 _KNOWN = [
     KnownDifference(
         "square root for a power of a half",
@@ -288,6 +295,13 @@ _KNOWN = [
         "gradient",
         lambda case: (case.operands[0].real < 0) & (case.operands[1].abs() >= 2**24),
     ),
+    KnownDifference(
+        "exponent of a narrower dtype",
+        "aten's gradient forms y - 1 in the exponent's own dtype, where it rounds or wraps.",
+        "gradient",
+        _inexact_decrement,
+        example=(torch.tensor([3.0], dtype=torch.float64, device="cpu"), [0.1]),
+    ),
     HALF_PRECISION_BACKWARD,
 ]
 
@@ -309,6 +323,19 @@ OPS = [
         edges=_EDGES,
         harmless=lambda x, y: isinstance(y, (int, float)) and y >= 1,
         known=_KNOWN,
+        refusals=[
+            KnownRefusal(
+                "a half-precision complex result",
+                "aten has no kernel for it, but needs none for the numbers 0 and 1 as exponent or "
+                "1 as base. The refs take no such dtype.",
+                "not implemented for torch.b?complex32",
+                (torch.ones(1, dtype=torch.float16, device="cpu"), 0j),
+                lambda x, y: (
+                    (not torch.is_tensor(y) and y in (0, 1)) or (not torch.is_tensor(x) and x == 1)
+                ),
+                by="ref",
+            )
+        ],
         bad_calls=[
             SHAPE_MISMATCH,
             BadCall(([1, 2], -1), RuntimeError, "negative integer powers", torch.int64),

@@ -15,7 +15,15 @@ from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample
 from ..spec import BadCall, OpSpec
 from .clamps import EXACT, ZERO_SIGN, outside_range, saturated
-from .common import NUMBER_OPERAND, SHAPE_MISMATCH, against_numbers, inf, nan, refuses
+from .common import (
+    NUMBER_OPERAND,
+    SHAPE_MISMATCH,
+    against_numbers,
+    inf,
+    nan,
+    no_complex_gradient,
+    refuses,
+)
 
 
 def _extremum(name: str, wins: Callable[[Any, Any], Any], pick: Callable[..., int]) -> OpSpec:
@@ -122,7 +130,8 @@ def _not_finite(name: str, dtype: torch.dtype) -> Edge:
         ([nan, inf, -inf],),
         "What is not finite is replaced, and gets no gradient.",
         value=_replaced,
-        gradient=(0,),
+        # Each part has its own slope, and the checker's directions are real.
+        gradient=((lambda x, *_: x.real.isfinite().double()) if dtype.is_complex else 0,),
         dtype=dtype,
     )
 
@@ -136,6 +145,7 @@ _NAN_TO_NUM = OpSpec(
     oracle=Pointwise(
         lambda x, nan=0.0, posinf=lambda limits: limits.max, neginf=lambda limits: limits.min: x,
         on_integers=lambda span, x, *replacements: x,
+        rounds_parameters=True,
     ),
     samples=ElementwiseSamples([(-4, 4)], _replacements),
     bounds=EXACT,
@@ -143,6 +153,7 @@ _NAN_TO_NUM = OpSpec(
         _not_finite("the input is not finite", torch.float32),
         _not_finite("a complex input has a part that is not finite", torch.complex64),
     ],
+    refusals=[no_complex_gradient("a complex input", torch.tensor([1j], device="cpu"))],
     bad_calls=[BadCall(([1], "0"), TypeError, "expected a real number")],
 )
 

@@ -14,7 +14,15 @@ from ..edges import ANY, Edge, KnownDifference
 from ..regions import RowSamples, Sample
 from ..rowwise import Rowwise
 from ..spec import BadCall, Bounds, OpSpec
-from .common import DIM_OUT_OF_RANGE, HALF_PRECISION_BACKWARD, inf, nan, refuses, use_the_ref
+from .common import (
+    DIM_OUT_OF_RANGE,
+    HALF_PRECISION_BACKWARD,
+    inf,
+    nan,
+    no_complex_gradient,
+    refuses,
+    use_the_ref,
+)
 from .logsums import derivative_scale, row_maximum
 
 
@@ -99,6 +107,7 @@ def _softmax(
             ),
             HALF_PRECISION_BACKWARD,
         ],
+        refusals=[no_complex_gradient("an empty complex input", [], 0, torch.complex64)],
         bad_calls=[
             DIM_OUT_OF_RANGE,
             BadCall(([1, 2], (0,)), TypeError, "must be an int"),
