@@ -4,7 +4,9 @@ A table sees an op after autograd has, so it cannot change a gradient. These hoo
 """
 
 import contextlib
+import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -29,6 +31,18 @@ def _autograd_keys() -> list[DispatchKey]:
     ]
 
 
+@functools.cache
+def _stash_steals_a_reference() -> bool:
+    """torch 2.11 releases a stashed object that it never retained, which corrupts memory."""
+    name, token = "primrefs.probe", object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(token))
+    before = sys.getrefcount(token)
+    torch._C._stash_obj_in_tls(name, token)
+    steals = sys.getrefcount(token) == before
+    getattr(torch._C, "_remove_obj_from_tls", lambda name: None)(name)
+    return steals
+
+
 class ThreadState:
     """A value that is local to a thread as grad mode is: autograd's device threads inherit it."""
 
@@ -45,8 +59,10 @@ class ThreadState:
         remove = getattr(torch._C, "_remove_obj_from_tls", None)
         if value is None and remove is not None:
             remove(self._name)
-        else:
-            torch._C._stash_obj_in_tls(self._name, value)
+            return
+        if _stash_steals_a_reference():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        torch._C._stash_obj_in_tls(self._name, value)
 
     @contextlib.contextmanager
     def holding(self, value: object) -> Iterator[None]:

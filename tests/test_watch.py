@@ -304,7 +304,7 @@ def test_the_report_comes_after_an_exception_with_live_answers(capsys):
         lambda: leaf([0, 1]).clamp(torch.zeros(3)),
         lambda: leaf([0, 1]).clamp_(0, 1),
         lambda: leaf([-inf]).softmax(2),
-        lambda: torch.tensor([1], dtype=torch.int8).clamp(-500, 500),
+        lambda: torch.tensor([1], dtype=torch.int8).clamp(500, 600),
         lambda: torch.tensor([1]).softmax(0),
     ],
 )

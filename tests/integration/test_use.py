@@ -28,6 +28,7 @@ from edge_program import (
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import decomps, refs
+from primrefs.decomps.dispatcher import ThreadState
 
 MIN_NORM = dataclasses.replace(refs.STABLE, clamp_tie="min_norm")
 
@@ -301,3 +302,13 @@ def test_a_number_beside_a_wide_unsigned_tensor_still_reaches_torch():
     wanted = torch.special.xlog1py(x, 6)
     with decomps.use():
         assert_same(torch.special.xlog1py(x, 6), wanted)
+
+
+def test_a_blocks_state_is_neither_leaked_nor_freed_early():
+    state, value = ThreadState("primrefs.test"), object()
+    spare = [value] * 8  # so that a release too many fails this test, and not the process
+    before = sys.getrefcount(value)
+    for _ in range(3):
+        with state.holding(value):
+            assert state.get() is spare[0]
+    assert sys.getrefcount(value) == before
