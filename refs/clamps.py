@@ -180,8 +180,10 @@ def _truncated(name: str, bound: float, dtype: torch.dtype, semantics: Semantics
             raise RuntimeError(f"{name}(): the limit {bound} cannot be converted to {dtype}")
         return 2**64 if bound > 0 else -(2**64)
     whole: int = torch.sym_int(bound)
-    if dtype == torch.uint8 and not semantics._stable:
-        require(whole >= 0, f"{name}(): an unsigned type takes no negative limits")
+    if not semantics._stable:
+        promotion.require_fit(whole, torch.int64)
+        if dtype == torch.uint8 and not probe.clamp_ignores_idle_bound():
+            require(whole >= 0, f"{name}(): an unsigned type takes no negative limits")
     return whole
 
 

@@ -63,7 +63,10 @@ def test_a_recorded_cause_is_needed_for_its_example(spec, cause):
         return fuzz.run(fuzz.Trial(spec, call, "stable", Depth.GRADIENT))[1]
 
     assert not verdict(spec).mismatches
-    assert cause.name in verdict(spec).known
+    # One example may have one cause on one torch release, and another on the next.
+    rivals = [r for r in [*spec.known, *spec.refusals] if type(r) is not type(cause)]
+    names = {cause.name} | {r.name for r in rivals if repr(r.example) == repr(cause.example)}
+    assert names & set(verdict(spec).known)
     assert verdict(dataclasses.replace(spec, known=(), refusals=())).mismatches
 
 

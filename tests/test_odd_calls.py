@@ -34,6 +34,14 @@ CALLS = {
     "real complex beta": ("softplus", torch.ones(1), 2 + 0j),
     "complex bfloat16": ("pow", torch.ones(1).bfloat16(), 1.5j),
     "beside complex inf": ("logsumexp", torch.tensor([1e17 - 1j, inf]), 0),
+    "angles that overflow": ("logaddexp", torch.tensor([1 - 3e38j]), torch.tensor([3 + 3e38j])),
+    "running angles that overflow": (
+        "logcumsumexp",
+        torch.tensor([1 - 1.7e308j, 3 + 1.7e308j], dtype=torch.complex128),
+        0,
+    ),
+    "uint8 default limits": ("hardtanh", torch.tensor([3], dtype=torch.uint8)),
+    "limit beyond int64": ("hardtanh", torch.tensor([3], dtype=torch.int8), -1e30),
     "branch at a tie": ("logcumsumexp", torch.tensor([3e-23 + 38.885662j, -2e-22 - 35j]), 0),
 }
 

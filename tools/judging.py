@@ -257,11 +257,12 @@ class _Comparison:
         return distance
 
     def _known(self) -> list[tuple[KnownDifference, Tensor]]:
-        return [
+        marked = [
             (known, self.case.touched(known.applies(self.case), self.quantity))
             for known in self.judge.spec.known
             if known.kind == self.quantity.kind
         ]
+        return [(known, covered) for known, covered in marked if covered.any()]
 
     def _agrees_with_stand_in(self, known: KnownDifference) -> Tensor:
         if known.instead is not None:

@@ -375,7 +375,7 @@ _HARDTANH = OpSpec(
         KnownRefusal(
             "a limit outside the dtype's range",
             "aten refuses it. Under STABLE it saturates or rounds to infinity, as clamp's does.",
-            "without overflow|unsigned type with negative limits",
+            "without overflow|unsigned type with negative limits|outside the representable range",
             ([1, 2], 0, 1e39),
             only_stable=True,
         )

@@ -35,7 +35,7 @@ def refuses(
 def no_complex_gradient(what: str, *example: Any) -> KnownRefusal:
     return KnownRefusal(
         f"{what} that requires a gradient",
-        "torch computes the value, but has no complex derivative for this op. The ref has one.",
+        "torch computes the value, but has no complex derivative for this op. The ref takes it.",
         "automatic differentiation for outputs with complex dtype",
         example,
     )

@@ -1,5 +1,6 @@
 """logsumexp, logcumsumexp, logaddexp and logaddexp2."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -143,15 +144,29 @@ def _complex(*values: complex) -> Tensor:
     return torch.tensor(values, dtype=torch.complex128, device="cpu")
 
 
-def _large_angle(kind: Literal["value", "gradient"], *example: Any) -> KnownDifference:
+def _added_by_ratio(a: Tensor, b: Tensor) -> Tensor:
+    """A complex logaddexp that never subtracts one angle from another."""
+    high, low = a.where(a.real >= b.real, b), b.where(a.real >= b.real, a)
+    return high + (1 + (low - high.real).exp() / (high - high.real).exp()).log()
+
+
+def _accumulated_by_ratio(x: Tensor, dim: int) -> Tensor:
+    return torch.stack([*itertools.accumulate(x.unbind(dim), _added_by_ratio)], dim)
+
+
+def _large_angle(
+    kind: Literal["value", "gradient"], *example: Any, instead: Callable[..., Tensor] | None = None
+) -> KnownDifference:
     return KnownDifference(
         f"{kind} at a large angle",
-        "aten takes the exponential of a difference, which rounds an imaginary part far beyond pi.",
+        "aten takes the exponential of a difference, in which an imaginary part far beyond pi "
+        "rounds or overflows.",
         kind,
         lambda case: (
             case.dtype.is_complex
             and torch.stack([x.imag.abs() > 2 * math.tau for x in case.operands]).any(0)
         ),
+        instead=instead,
         example=example,
     )
 
@@ -254,7 +269,7 @@ _LOGCUMSUMEXP = OpSpec(
         ),
         _GRADIENT_FROM_RESULT,
         _subnormal_angle(_running_addends, _complex(2, -720 + 1j), 0),
-        _large_angle("value", *_TURNING),
+        _large_angle("value", *_TURNING, instead=_accumulated_by_ratio),
         _large_angle("gradient", *_TURNING),
         HALF_PRECISION_BACKWARD,
     ],
@@ -278,7 +293,7 @@ def _gaps(draw: Draws) -> Iterator[Sample]:
 
 
 _COMPLEX_PAIR = [
-    _large_angle("value", _complex(1e15j), _complex(1 + 0.3j)),
+    _large_angle("value", _complex(1e15j), _complex(1 + 0.3j), instead=_added_by_ratio),
     _large_angle("gradient", _complex(1e15j), _complex(1 + 0.3j)),
     _subnormal_angle(lambda case: case.operands, _complex(-720 + 1j), _complex(2)),
 ]

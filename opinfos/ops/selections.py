@@ -9,8 +9,9 @@ from sympy import Piecewise
 from torch import Tensor
 
 from ... import refs
+from ..cases import Case
 from ..draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
-from ..edges import Edge, any_nan
+from ..edges import Edge, KnownDifference, any_nan
 from ..pointwise import Pointwise
 from ..regions import ElementwiseSamples, Sample
 from ..spec import BadCall, OpSpec
@@ -136,6 +137,13 @@ def _not_finite(name: str, dtype: torch.dtype) -> Edge:
     )
 
 
+def _one_part_replaced(case: Case) -> Tensor | bool:
+    (x,) = case.operands
+    return x.is_complex() and x.real.isfinite() != x.imag.isfinite()
+
+
+_HALF_FINITE = (torch.tensor([complex(1, inf)], device="cpu"),)
+
 _NAN_TO_NUM = OpSpec(
     name="nan_to_num",
     op=refs.nan_to_num,
@@ -153,7 +161,17 @@ _NAN_TO_NUM = OpSpec(
         _not_finite("the input is not finite", torch.float32),
         _not_finite("a complex input has a part that is not finite", torch.complex64),
     ],
-    refusals=[no_complex_gradient("a complex input", torch.tensor([1j], device="cpu"))],
+    known=[
+        KnownDifference(
+            "gradient of a part that is kept",
+            "From torch 2.16, a complex element with one part replaced gets no gradient for the "
+            "other part either.",
+            "gradient",
+            _one_part_replaced,
+            example=_HALF_FINITE,
+        )
+    ],
+    refusals=[no_complex_gradient("before torch 2.16, a complex input", *_HALF_FINITE)],
     bad_calls=[BadCall(([1], "0"), TypeError, "expected a real number")],
 )
 
