@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from ..refs.semantics import PRESETS, Semantics
 from .catalog import select
 from .compilers import inductor_option_names, run_inductor
-from .fast.inductor_kit import InductorKit, declining_native_calls
+from .fast.inductor_kit import declining_native_calls, kit_for
 from .plan import Plan
 
 
@@ -21,7 +21,7 @@ def compile_graph(
 ) -> Any:
     """Inductor on our ops. `options["semantics"]` is ours, and all else is Inductor's."""
     options = dict(options or {})
-    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()), InductorKit)
+    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()), kit_for(graph))
     known = inductor_option_names()
     for name in options:
         if str(name).replace("-", "_") not in known:

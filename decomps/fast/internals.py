@@ -58,3 +58,12 @@ def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     b, c = (x if isinstance(x, Tensor) else constant(x, a) for x in (b, c))
     result: Tensor = inductor_prims.fma(a, b, c)
     return result
+
+
+@uses_private_api
+def realized(x: Tensor) -> Tensor:
+    """`x`, which Inductor now computes once rather than in each loop that reads it."""
+    from torch._inductor import inductor_prims
+
+    result: Tensor = inductor_prims.force_stride_order(x, x.stride())
+    return result

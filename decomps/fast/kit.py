@@ -24,16 +24,23 @@ class Kit:
         """Whether a form's value is the op's result. That of a half type is still to be rounded."""
         return self.dtype not in HALVES
 
-    def exp(self, x: Tensor) -> Tensor:
-        """`exp(x)` for `x <= 0`."""
+    def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
+        """`exp(x)` for `x <= 0`. If no later step may cancel, it need be no finer than `dtype`."""
         return prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:
         """`2**x` for `x <= 0`."""
         return exp2(x)
 
-    def sum(self, x: Tensor, dims: Sequence[int]) -> Tensor:
-        """A sum whose rounding errors do not pile up along the row."""
+    def stored(self, x: Tensor) -> Tensor:
+        """`x`, which is cheaper to keep between two passes over a row than to compute twice."""
+        return x
+
+    def amax(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return prims.amax(x, dims)
+
+    def sum(self, x: Tensor, dims: Sequence[int], exact: bool = False) -> Tensor:
+        """A sum whose rounding errors do not pile up along the row. An `exact` one has none."""
         return prims.sum(x, dims)
 
     def pow(self, x: Tensor, y: Tensor, base: complex | None) -> Tensor | None:

@@ -14,7 +14,7 @@ from .kit import Kit
 
 
 def _tail(kit: Kit, x: Tensor) -> Tensor:
-    return kit.exp(-prims.abs(x))
+    return kit.exp(-prims.abs(x), may_cancel=False)
 
 
 def _logistic(kit: Kit, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ...refs import logsums, prims
+from ...refs import logsums
 from ...refs.elementwise import Call
 from ...refs.prims import log1p, where
 from ...refs.semantics import Formula, Semantics
@@ -17,8 +17,8 @@ from .rows import excess, gaps, has_rows
 def _logsumexp(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Traced | None:
     if not has_rows(x, dims):
         return None
-    maximum = prims.amax(x, dims)
-    rest = excess(kit, x, maximum, dims)
+    maximum = kit.amax(x, dims)
+    rest = excess(kit, kit.exp(x - maximum), x == maximum, dims)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         scale = where(maximum == -math.inf, 0, upstream / (rest + 1))

@@ -20,9 +20,8 @@ def gaps(x: Tensor, maximum: Tensor) -> Tensor:
     return where(x == maximum, 0, x - maximum)
 
 
-def excess(kit: Kit, x: Tensor, maximum: Tensor, dims: Sequence[int]) -> Tensor:
-    """`sum(exp(x - maximum)) - 1`, without adding a small term to the 1 of the maximum."""
-    is_maximum = x == maximum
-    rest = kit.sum(where(is_maximum, 0, kit.exp(x - maximum)), dims)
-    count = prims.sum(where(is_maximum, 1, prims.constant(0, x)), dims)
+def excess(kit: Kit, terms: Tensor, is_maximum: Tensor, dims: Sequence[int]) -> Tensor:
+    """`sum(terms) - 1`, without adding a small term to a maximum's, which counts as 1."""
+    rest = kit.sum(where(is_maximum, 0, terms), dims)
+    count = kit.sum(where(is_maximum, 1, prims.constant(0, terms)), dims, exact=True)
     return rest + (count - 1)

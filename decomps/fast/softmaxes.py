@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ...refs import prims, softmaxes
+from ...refs import softmaxes
 from ...refs.prims import isinf, log1p, reciprocal, where
 from ...refs.semantics import Formula, Semantics
 from .form import Form, Traced
@@ -18,23 +18,24 @@ _LEADER = 0.6
 def _softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Traced | None:
     if not has_rows(x, dims):
         return None
-    maximum = prims.amax(x, dims)
+    maximum = kit.amax(x, dims)
 
     def exponentials(x: Tensor) -> Tensor:
         return kit.exp(gaps(x, maximum) if semantics._stable else x - maximum)
 
-    terms = exponentials(x)
-    scale = reciprocal(kit.sum(terms, dims))
-    if semantics._stable:
-        scale = where(maximum == -math.inf, 0, scale)
-    value = terms * scale
+    terms = kit.stored(exponentials(x))
+    rest = excess(kit, terms, terms == 1, dims)
+    scale = reciprocal(rest + 1)
+    value = terms * (where(maximum == -math.inf, 0, scale) if semantics._stable else scale)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        weights = value if kit.returns_value else exponentials(x) * scale
-        # A constant added to the upstream row changes nothing. The leader's own value takes the
-        # leader out of the sum.
-        centred = upstream - prims.sum(where(weights > _LEADER, upstream, 0), dims)
-        gradient = weights * (centred - kit.sum(centred * weights, dims))
+        weights = value if kit.returns_value else kit.stored(exponentials(x) * scale)
+        leader = weights > _LEADER
+        own = kit.sum(where(leader, upstream, 0), dims, exact=True)
+        others = kit.sum(where(leader, 0, upstream * weights), dims)
+        # The leader's weight is `scale`, and 1 less that weight is `rest * scale`.
+        of_leader = own * (rest * scale) - others
+        gradient = weights * where(leader, of_leader, upstream - (own * scale + others))
         return [where(isinf(maximum), 0, gradient)]
 
     return Traced(value, backward)
@@ -43,8 +44,8 @@ def _softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Trac
 def _log_softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Traced | None:
     if not has_rows(x, dims):
         return None
-    maximum = prims.amax(x, dims)
-    rest = excess(kit, x, maximum, dims)
+    maximum = kit.amax(x, dims)
+    rest = excess(kit, kit.exp(x - maximum), x == maximum, dims)
     logarithm = log1p(rest)
     if semantics._stable:
         value = gaps(x, maximum) - where(maximum == -math.inf, math.inf, logarithm)
@@ -54,7 +55,7 @@ def _log_softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         log_weights = value if kit.returns_value else (x - maximum) - logarithm
         leader = log_weights > math.log(_LEADER)
-        own = prims.sum(where(leader, upstream, 0), dims)
+        own = kit.sum(where(leader, upstream, 0), dims, exact=True)
         others = kit.sum(where(leader, 0, upstream), dims)
         # The leader's weight is 1 / (1 + rest), so 1 less that weight needs no subtraction.
         of_leader = (own * rest - others) / (rest + 1)
