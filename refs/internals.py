@@ -52,12 +52,45 @@ def require(condition: bool | torch.SymBool, message: str) -> None:
     torch._check(condition, lambda: message)
 
 
+# From torch 2.16, torch's own function for the order calls this builtin, which Dynamo cannot trace.
+_ORDER_NEEDS_A_BUILTIN = hasattr(torch._C, "_is_contiguous_or_false")
+
+
 @uses_private_api
 def elementwise_dim_order(operands: Sequence[Tensor]) -> list[int]:
     """The dimensions of aten's result for these equally shaped operands, outermost first."""
+    if _ORDER_NEEDS_A_BUILTIN and torch.compiler.is_dynamo_compiling():
+        return _traceable_dim_order(operands)
     from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 
     order, _ = compute_elementwise_output_logical_to_physical_perm(*operands, _skip_checks=True)
+    return order
+
+
+def _traceable_dim_order(operands: Sequence[Tensor]) -> list[int]:
+    """The first operand that strides along both of two dimensions decides which is outside."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    def is_outside(a: int, b: int) -> bool | None:
+        for x in operands:
+            if guard_or_false(x.stride(a) == 0) or guard_or_false(x.stride(b) == 0):
+                continue
+            if guard_or_false(x.stride(a) < x.stride(b)):
+                return False
+            if guard_or_false(x.stride(a) > x.stride(b)) or guard_or_false(x.size(a) > x.size(b)):
+                return True
+        return None
+
+    order = list(range(operands[0].ndim))
+    for start in reversed(range(len(order) - 1)):
+        moving = start
+        for other in range(start + 1, len(order)):
+            swaps = is_outside(order[other], order[moving])
+            if swaps:
+                order[other], order[moving] = order[moving], order[other]
+                moving = other
+            elif swaps is not None:
+                break
     return order
 
 
