@@ -10,7 +10,6 @@ import torch
 from support import ROOT
 
 from primrefs import decomps, refs, tools
-from primrefs.decomps import eager
 from primrefs.decomps.dispatcher import EagerHooks
 from primrefs.tools.cli import main
 from primrefs.tools.watching.internals import is_composite
@@ -31,6 +30,12 @@ def register():
 def use():
     with decomps.use(ops="relu"):
         torch.ones(2).relu()
+
+
+def hook_an_op():
+    """None of ours, which an earlier test may have left hooked."""
+    with EagerHooks(print).installed({torch.ops.aten.sin.default: None}):
+        pass
 
 
 def watch():
@@ -65,7 +70,7 @@ def complaint(api):
         (noise, "torch._assert_async"),
         (register, "torch._decomp.decomposition_table"),
         (use, "torch._C._stash_obj_in_tls"),
-        (use, "torch._C._dynamo.eval_frame.set_code_exec_strategy"),
+        (hook_an_op, "torch._C._dynamo.eval_frame.set_code_exec_strategy"),
         (any_compiler, "torch._functorch.partitioners.min_cut_rematerialization_partition"),
         (inductor, "torch._inductor.decomposition.select_decomp_table"),
         (watch, "torch._C._functorch.is_functorch_wrapped_tensor"),
@@ -76,8 +81,6 @@ def test_a_name_that_has_gone(monkeypatch, feature, api):
     # torch's own modules must have taken their copies of the name.
     importlib.import_module("torch._inductor.compile_fx")
     importlib.import_module("torch._decomp.decompositions_for_jvp")
-    # A hook that an earlier test left in place would not be made again.
-    monkeypatch.setattr(eager, "_hooks", EagerHooks(eager._dispatch))
     monkeypatch.delattr(sys.modules[module], name)
     with pytest.raises(RuntimeError, match=complaint(api)):
         feature()
