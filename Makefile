@@ -22,7 +22,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m primrefs.tools.bench $(ARGS)
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 # Each is TORCH:PYTHON, as in .github/workflows/test.yml. One that fails does not stop the rest.
 RELEASES ?= 2.11.0:3.12 2.13.0:3.11 2.14.1:3.11 2.16.0:3.12

@@ -6,6 +6,16 @@ import torch
 from primrefs import refs
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """With `--dist loadgroup`, one worker takes all the tests that share a module's fixtures."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            definitions = item._fixtureinfo.name2fixturedefs.values()
+            if any(found[-1].scope == "module" for found in definitions):
+                item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")

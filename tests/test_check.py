@@ -1,5 +1,7 @@
 """The checker's verdict on the refs and the tables, op by op."""
 
+import functools
+
 import pytest
 import torch
 from support import each_spec
@@ -11,18 +13,15 @@ from primrefs.opinfos.spec import build_args
 from primrefs.tools import check
 from primrefs.tools.text import render
 
-_reports = {}
 
-
-def report_on(target, name, device):
-    if (target, name, device) not in _reports:
-        _reports[target, name, device] = check(target, ops=[name], device=device)
-    return _reports[target, name, device]
+@pytest.fixture(scope="module")
+def report_on():
+    return functools.cache(lambda target, name, device: check(target, ops=[name], device=device))
 
 
 @each_spec
 @pytest.mark.parametrize("target", ["refs", "decomps"])
-def test_passes_under_both_presets(spec, target, device):
+def test_passes_under_both_presets(report_on, spec, target, device):
     report = report_on(target, spec.name, device)
     assert report.passed, render(report)
     assert len(report.cells) == 2 * len(spec.dtypes)
@@ -46,9 +45,10 @@ def still_differs(name, known):
         pytest.param(name, known.name, marks=still_differs(name, known))
         for name, spec in SPECS.items()
         for known in spec.known
+        if known.example is None  # test_fuzz.py runs the examples
     ],
 )
-def test_agrees_with_the_cpu_kernel(name, difference):
+def test_agrees_with_the_cpu_kernel(report_on, name, difference):
     assert not any(difference in cell.known for cell in report_on("refs", name, "cpu").cells)
 
 

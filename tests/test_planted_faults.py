@@ -10,10 +10,27 @@ from support import each_spec
 from primrefs import decomps, refs
 from primrefs.refs import clamps, logsums, shifting
 from primrefs.tools import check
+from primrefs.tools.op_check import OpCheck
 from primrefs.tools.scoreboard import reproduces
 from primrefs.tools.text import render
 
 aten = torch.ops.aten
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _samples_prepared_once():
+    """Many targets here meet the same samples, whose exact answers are slow."""
+    prepare, prepared = OpCheck._samples, {}
+
+    def samples(self, dtype):
+        key = self.spec, self.device, self.seed, dtype
+        if key not in prepared:
+            prepared[key] = prepare(self, dtype)
+        return prepared[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OpCheck, "_samples", samples)
+        yield
 
 
 def assert_reproduces(finding, **names):

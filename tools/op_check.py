@@ -61,12 +61,16 @@ class OpCheck:
             # Samples at the edges draw warnings by the hundred, and none is a finding.
             warnings.simplefilter("ignore")
             for dtype in self.dtypes:
-                samples = [self._prepare(region, call) for region, call in self._calls(dtype)]
+                samples = self._samples(dtype)
                 for semantics in self.presets if samples else ():
                     failed += self._check_cell(dtype, semantics, samples, result)
             result.findings = self._findings(failed)
         result.failures = list(dict.fromkeys(failure.where for failure in failed))
         return result
+
+    def _samples(self, dtype: torch.dtype) -> list[Prepared]:
+        """With aten's answers and the exact ones. They do not depend on the target."""
+        return [self._prepare(region, call) for region, call in self._calls(dtype)]
 
     def _calls(self, dtype: torch.dtype) -> Iterator[tuple[str, Call]]:
         if dtype not in self.spec.dtypes:
