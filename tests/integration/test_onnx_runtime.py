@@ -50,18 +50,17 @@ MENDED = {
     "nan_bound": (lambda x: x.clamp(NAN, 5), torch.tensor([1.0]), [NAN]),
     "logsigmoid_tail": (F.logsigmoid, torch.tensor([-100.0]), [-100]),
     "integer_power": (lambda x: x**39, torch.tensor([3]), [3**39]),
+    "float64_isinf": (lambda x: torch.logaddexp(x, x), double(-1e300), [-1e300]),
 }
 STILL_WRONG = {
     "negative_zero": (F.relu, torch.tensor([-0.0]), [-0.0]),
     "small_log1p": (F.logsigmoid, torch.tensor([20.0]), [-2.0611536e-9]),
     "float64_constant": (lambda x: x.clamp_max(0.1), double(1), [0.1]),
-    "float64_isinf": (lambda x: torch.logaddexp(x, x), double(-1e300), [-1e300]),
 }
 CAUSES = {
     "negative_zero": "ONNX Runtime's Where turns a -0 from its first branch into +0",
     "small_log1p": "ONNX has no log1p, and the exporter writes log(1 + x)",
     "float64_constant": "the exporter passes a Python number through float32",
-    "float64_isinf": "the exporter casts to float32 before it tests for infinity",
 }
 SPOTS = MENDED | STILL_WRONG
 
