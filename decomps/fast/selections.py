@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...refs import clamps, selections
+from ...refs import clamps, prims, selections
 from ...refs.elementwise import Call
-from ...refs.prims import all_of, any_of, isfinite, isnan, where
+from ...refs.prims import any_of, isfinite, isnan, where
 from ...refs.promotion import Number
 from ...refs.semantics import Formula
 from .form import Form, Traced
@@ -56,9 +56,9 @@ def _split(
 
 
 def _extremum(kit: Kit, call: Call, a: Tensor, b: Tensor, *, larger: bool) -> Traced:
-    chosen = where(any_of(a > b if larger else a < b, isnan(a)), a, b)
-    # Of two zeros, a sum prefers +0 and a negated sum of negations prefers -0.
-    value = where(all_of(a == 0, b == 0), a + b if larger else -(-a - b), chosen)
+    # A sum passes a NaN on, and of two zeros prefers +0. A negated sum of negations prefers -0.
+    plain = prims.abs(a) + prims.abs(b) > 0
+    value = where(plain, where(a > b if larger else a < b, a, b), a + b if larger else -(-a - b))
 
     def backward(upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
         share = where(a == b, upstream * 0.5, upstream)
