@@ -18,7 +18,7 @@ from .kit import Kit
 
 class Traced(NamedTuple):
     value: Tensor
-    backward: Callable[..., Sequence[Tensor]]
+    backward: Callable[..., Sequence[Tensor | None]]
     """From the upstream gradient and the operands to a gradient for each operand.
 
     Of the forward it may use a row's totals, and the value if `Kit.returns_value`. Anything else
@@ -71,7 +71,7 @@ class WithForms(Semantics):
             traced = form(*copies)
         if traced is None:
             return ref(*operands)  # type: ignore[no-any-return]
-        return _OwnBackward.apply(traced, ref, *copies)  # type: ignore[no-any-return]
+        return _OwnBackward.apply(traced, ref, *copies)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def with_forms(semantics: Semantics, **fields: Any) -> WithForms:

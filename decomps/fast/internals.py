@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import traceback
 
@@ -34,11 +34,11 @@ def in_backward_graph() -> Iterator[None]:
 def keep_in_backward_graph(result: object) -> None:
     """`in_backward_graph` for torch's own gradient formula of the op that gave `result`."""
     first = result[0] if isinstance(result, tuple) else result
-    node = first.grad_fn if isinstance(first, Tensor) else None
+    node: Any = first.grad_fn if isinstance(first, Tensor) else None
     # A composite op and the kernel that it ends in share a node.
     if node is None or "primrefs" in node.metadata:
         return
-    node.metadata["primrefs"] = scope = contextlib.ExitStack()  # type: ignore[index]
+    node.metadata["primrefs"] = scope = contextlib.ExitStack()
     node.register_prehook(lambda upstream: scope.enter_context(in_backward_graph()))
     node.register_hook(lambda gradients, upstream: scope.close())
 

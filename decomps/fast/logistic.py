@@ -1,5 +1,7 @@
 """sigmoid, logsigmoid and softplus."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -40,7 +42,7 @@ def _softplus(kit: Kit, call: Call, x: Tensor, *, beta: Number, threshold: Numbe
     beta, threshold = (
         logistic.softplus_parameter(call.name, n, x.dtype) for n in (beta, threshold)
     )
-    if not is_symbolic(beta) and abs(beta) < torch.finfo(x.dtype).smallest_normal:
+    if not (is_symbolic(beta) or torch.finfo(x.dtype).smallest_normal <= abs(beta) < math.inf):
         return None
     scale, limit = (convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
     scaled = x * scale

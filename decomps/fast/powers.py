@@ -1,6 +1,7 @@
 """pow."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,36 +19,40 @@ def _power(kit: Kit, call: Call, x: Tensor, y: Tensor, **_: object) -> Traced | 
     literal = call.literal(1)
     if literal in (0, 1, 2, 3):
         return None  # the ref is a product with no guards
-    if literal is not None and has_product_form(call):
-        return _by_products(call, x, literal.real)
+    exponent = literal.real if literal is not None and has_product_form(call) else None
 
     def power(x: Tensor, y: Tensor) -> Tensor:
+        if exponent is not None:
+            return _by_products(x, exponent, call.dtype)
         native = kit.pow(x, y, call.literal(0))
         return _in_primitives(call, x, y) if native is None else native
 
-    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> Sequence[Tensor | None]:
+        # Float64 has no wider dtype for the longer product that the slope may need.
+        if exponent is not None and call.dtype != torch.float64:
+            return [_gradient_by_products(upstream, x, exponent, call.dtype), None]
         return _gradients(upstream, x, y, value if kit.returns_value else power(x, y))
 
     value = power(x, y)
     return Traced(value, backward)
 
 
-def _by_products(call: Call, x: Tensor, exponent: float) -> Traced:
-    def power(x: Tensor, exponent: float) -> Tensor:
-        if exponent % 1 == 0:
-            return product_power(x, exponent, call.dtype)
-        # Unlike sqrt, C's pow takes -0 and -inf as it takes 0 and inf.
-        magnitude = product_power(prims.abs(x), exponent, call.dtype)
-        return where(all_of(x < 0, x > -math.inf), math.nan, magnitude)
+def _by_products(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:
+    if exponent % 1 == 0:
+        return product_power(x, exponent, dtype)
+    # Unlike sqrt, C's pow takes -0 and -inf as it takes 0 and inf.
+    magnitude = product_power(prims.abs(x), exponent, dtype)
+    return where(all_of(x < 0, x > -math.inf), math.nan, magnitude)
 
-    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
-        slope = power(x, exponent - 1) * exponent
-        if exponent % 1:
-            slope = where(signbit(x), -slope, slope)
-        flat = x == 0 if exponent > 0 else prims.abs(x) == math.inf
-        return [where(flat, 0, upstream * slope), y]  # y is a number, and takes no gradient
 
-    return Traced(power(x, exponent), backward)
+def _gradient_by_products(
+    upstream: Tensor, x: Tensor, exponent: float, dtype: torch.dtype
+) -> Tensor:
+    slope = _by_products(x, exponent - 1, dtype) * exponent
+    if exponent % 1:
+        slope = where(signbit(x), -slope, slope)
+    flat = x == 0 if exponent > 0 else prims.abs(x) == math.inf
+    return where(flat, 0, upstream * slope)
 
 
 def _is_odd(y: Tensor) -> Tensor:

@@ -3,34 +3,28 @@
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from ..reference import markdown_table
 from .parts import Row
 
 PRESETS = ("stable", "aten")
 _MIB = 2**20
 
-_HEADLINES: dict[str, Callable[[Row], bool]] = {
-    "`clamp`, `clamp_min`, `clamp_max`, forward and backward": lambda row: (
-        row["work"].startswith("clamp") and row["backward"] and row["dtype"] == "float32"
-    ),
-    "tensor `pow`, float32, forward and backward": lambda row: (
-        row["work"] == "x ** y" and row["backward"] and row["dtype"] == "float32"
-    ),
-    "tensor `pow`, bfloat16, forward": lambda row: (
-        row["work"] == "x ** y" and not row["backward"] and row["dtype"] == "bfloat16"
-    ),
-    "`x ** 1.5`, `2.5`, `3.5` and `-1.5`, forward": lambda row: (
-        row["work"] in ("x ** 1.5", "x ** 2.5", "x ** 3.5", "x ** -1.5")
-        and not row["backward"]
-        and row["dtype"] == "float32"
-    ),
-    "`logsumexp`, forward and backward": lambda row: (
-        row["work"] == "logsumexp" and row["backward"] and row["dtype"] == "float32"
-    ),
+_CLAMPS = ("clamp", "clamp_min", "clamp_max", "clamp_min, tensor bound")
+_HALF_MULTIPLES = ("x ** 1.5", "x ** 2.5", "x ** 3.5", "x ** -1.5")
+_BOTH = ("float32", "bfloat16")
+
+_HEADLINES = {
+    "`clamp`, `clamp_min`, `clamp_max`, forward and backward": (_CLAMPS, _BOTH, True),
+    "tensor `pow`, float32, forward and backward": (("x ** y",), ("float32",), True),
+    "tensor `pow`, bfloat16, forward": (("x ** y",), ("bfloat16",), False),
+    "`x ** 1.5`, `2.5`, `3.5` and `-1.5`, forward": (_HALF_MULTIPLES, _BOTH, False),
+    "`logsumexp`, forward and backward": (("logsumexp",), _BOTH, True),
 }
+"""The works, dtypes and passes whose rows make up each figure."""
 
 
 def _markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+    return "\n".join(markdown_table(header, lines)).rstrip()
 
 
 def speed_up(row: Row, contender: str, over: Sequence[str] = ("inductor",)) -> float:
@@ -43,9 +37,8 @@ def _time(row: Row, contender: str) -> str:
     figures = row["figures"].get(contender, {})
     if "ms" not in figures:
         return "fails" if "fault" in figures else ""
-    return f"{figures['ms']:.3g} ±{figures['spread_ms'] / figures['ms'] / 2:.0%}".replace(
-        "e+0", "e"
-    )
+    median = float(f"{figures['ms']:.3g}")
+    return f"{median:g} ±{figures['spread_ms'] / figures['ms'] / 2:.0%}"
 
 
 def _task(row: Row) -> list[str]:
@@ -63,8 +56,12 @@ def _saved(row: Row, *contenders: str) -> str:
 
 def headlines(rows: Sequence[Row]) -> str:
     lines, means = [], []
-    for name, includes in _HEADLINES.items():
-        found = [speed_up(row, "stable", ("eager", "inductor")) for row in rows if includes(row)]
+    for name, (works, dtypes, backward) in _HEADLINES.items():
+        found = [
+            speed_up(row, "stable", ("eager", "inductor"))
+            for row in rows
+            if row["work"] in works and row["dtype"] in dtypes and row["backward"] == backward
+        ]
         if found:
             means.append(statistics.geometric_mean(found))
             lines.append([name, f"{means[-1]:.2f}", f"{min(found):.2f} to {max(found):.2f}"])
@@ -82,7 +79,8 @@ def losses(rows: Sequence[Row]) -> str:
         if max(found) > 1.1
     ]
     table = _markdown([*_TASK, "`STABLE` / Inductor", "`ATEN` / Inductor"], lines)
-    return f"In {len(lines)} of {len(rows)} rows a preset takes over 10% longer than stock Inductor.\n\n{table}"
+    count = f"{len(lines)} of {len(rows)} rows"
+    return f"In {count} a preset takes over 10% longer than stock Inductor.\n\n{table}"
 
 
 def backend(rows: Sequence[Row]) -> str:
