@@ -115,10 +115,13 @@ def _python_kernel(op: OpOverload, key: DispatchKey, hook: Hook) -> Kernel:
 class EagerHooks:
     """Hooks in the C++ dispatcher. They serve every thread, for as long as any needs them."""
 
+    _MOST_REMOVALS = 32
+    """torch never frees some 18 kB of each installation, so hooks that keep coming back stay."""
+
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._lock = threading.Lock()
-        self._users = 0
+        self._users = self._removals = 0
         self._libraries: dict[OpOverload, torch.library.Library] = {}
 
     @contextlib.contextmanager
@@ -134,7 +137,9 @@ class EagerHooks:
             with self._lock:
                 self._users -= 1
                 # torch frees a removed kernel at once, even if another thread is entering it.
-                if self._users == 0 and threading.active_count() == 1:
+                unused = self._users == 0 and threading.active_count() == 1
+                if unused and self._removals < self._MOST_REMOVALS:
+                    self._removals += 1
                     while self._libraries:
                         _uninstall(*self._libraries.popitem())
 

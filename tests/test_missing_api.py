@@ -15,8 +15,8 @@ from primrefs.tools.cli import main
 from primrefs.tools.watching.internals import is_composite
 
 
-def transposed_operands():
-    refs.maximum(torch.ones(3, 2).T, torch.ones(2, 3))
+def untracked_power():
+    refs.pow(torch.ones(2), torch.ones(2))
 
 
 def noise():
@@ -63,10 +63,7 @@ def complaint(api):
 @pytest.mark.parametrize(
     ("feature", "api"),
     [
-        (
-            transposed_operands,
-            "torch._prims_common.compute_elementwise_output_logical_to_physical_perm",
-        ),
+        (untracked_power, "torch._C._len_torch_function_stack"),
         (noise, "torch._assert_async"),
         (register, "torch._decomp.decomposition_table"),
         (use, "torch._C._stash_obj_in_tls"),
@@ -84,7 +81,7 @@ def test_a_name_that_has_gone(monkeypatch, feature, api):
     monkeypatch.delattr(sys.modules[module], name)
     with pytest.raises(RuntimeError, match=complaint(api)):
         feature()
-    assert refs.relu(-torch.ones(1)).item() == torch.relu(-torch.ones(1)).item() == 0
+    assert refs.sigmoid(torch.zeros(1)).item() == torch.sigmoid(torch.zeros(1)).item() == 0.5
 
 
 def test_a_module_that_has_gone(monkeypatch):

@@ -73,19 +73,20 @@ def test_threads_keep_their_own_answers_while_blocks_come_and_go():
 
 
 LEAK_CHECK = """
-import gc, sys, torch
+import gc, resource, sys, torch
 from primrefs import decomps
 
 x = torch.full((2,), -torch.inf)
 
 def rounds(count):
-    for number in range(count):
-        # Hooking every op takes far longer than hooking one.
-        ops = torch.ops.aten._softmax if number % 100 else None
-        with decomps.register(), decomps.use(ops=ops):
+    for _ in range(count):
+        with decomps.register(), decomps.use():
             assert x.softmax(0).tolist() == [0, 0]
+        assert x.softmax(0).isnan().all()
     gc.collect()
-    return len(gc.get_objects()), sys.getallocatedblocks()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    pages = peak // (2**13 if sys.platform == "darwin" else 8)
+    return len(gc.get_objects()), sys.getallocatedblocks(), pages
 
 def state():
     kernels = [torch._C._dispatch_dump(f"aten::{op}") for op in ("_softmax", "clamp", "pow.Scalar")]
@@ -93,15 +94,16 @@ def state():
 
 decomps.register().remove()  # it imports modules that add entries of their own
 stock = state()
+rounds(1)
+assert state() == stock
 before, after = rounds(100), rounds(1000)
 assert all(b - a < 250 for a, b in zip(before, after)), (before, after)
-assert state() == stock
-assert x.softmax(0).isnan().all()
+assert state()[1] == stock[1]
 """
 
 
 def test_a_thousand_rounds_of_register_and_use_leave_nothing():
-    """In a process with one thread, where every round installs the hooks and removes them."""
+    """In a process with one thread, where the last block to close removes the hooks."""
     finished = run_python("-c", LEAK_CHECK)
     assert finished.returncode == 0, finished.stderr
 
