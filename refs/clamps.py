@@ -11,7 +11,7 @@ from torch import Tensor
 from . import probe, promotion
 from .arguments import as_real_number, require_tensor
 from .elementwise import Call, elementwise
-from .internals import is_symbolic, known, require
+from .internals import is_symbolic, known, may_be_differentiated, require
 from .prims import any_of, isnan, where
 from .promotion import BOOL, FLOATS, INTEGERS, Operand
 from .semantics import STABLE, Semantics, require_semantics
@@ -63,15 +63,24 @@ def _clamp(call: Call, x: Tensor, *bounds: Tensor, sides: Sequence[Beyond]) -> T
     for position, (bound, beyond) in enumerate(zip(bounds, sides, strict=True), start=1):
         if not call.semantics._stable and _saturates(call):
             _require_reachable(call, call.operands[position], beyond)
-        x = _apply_bound(call, x, bound, beyond, call.is_number[position])
+        x = _apply_bound(call, x, bound, beyond, position)
     return x
 
 
-def _apply_bound(call: Call, x: Tensor, bound: Tensor, beyond: Beyond, number: bool) -> Tensor:
+def _apply_bound(call: Call, x: Tensor, bound: Tensor, beyond: Beyond, position: int) -> Tensor:
     result = where(beyond(x, bound), bound, x)
     if not call.dtype.is_floating_point:
         return result
 
+    if not may_be_differentiated(x, bound):
+        literal = call.literal(position)
+        return (
+            result
+            if literal is not None and literal == literal
+            else where(isnan(bound), bound, result)
+        )
+
+    number = call.is_number[position]
     if not tie_goes_to_input(call.semantics):
         result = where(
             x == bound, constant_at_tie(x, bound) if number else shared(x, bound), result

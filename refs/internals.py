@@ -1,6 +1,6 @@
 """All that the refs need from torch's private and experimental APIs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -52,46 +52,18 @@ def require(condition: bool | torch.SymBool, message: str) -> None:
     torch._check(condition, lambda: message)
 
 
-# From torch 2.16, torch's own function for the order calls this builtin, which Dynamo cannot trace.
-_ORDER_NEEDS_A_BUILTIN = hasattr(torch._C, "_is_contiguous_or_false")
+def holds(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes is true. May add a guard, and is False if it depends on data."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    return _guard_or_false(condition)
 
 
 @uses_private_api
-def elementwise_dim_order(operands: Sequence[Tensor]) -> list[int]:
-    """The dimensions of aten's result for these equally shaped operands, outermost first."""
-    if _ORDER_NEEDS_A_BUILTIN and torch.compiler.is_dynamo_compiling():
-        return _traceable_dim_order(operands)
-    from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
-
-    order, _ = compute_elementwise_output_logical_to_physical_perm(*operands, _skip_checks=True)
-    return order
-
-
-def _traceable_dim_order(operands: Sequence[Tensor]) -> list[int]:
-    """The first operand that strides along both of two dimensions decides which is outside."""
+def _guard_or_false(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    def is_outside(a: int, b: int) -> bool | None:
-        for x in operands:
-            if guard_or_false(x.stride(a) == 0) or guard_or_false(x.stride(b) == 0):
-                continue
-            if guard_or_false(x.stride(a) < x.stride(b)):
-                return False
-            if guard_or_false(x.stride(a) > x.stride(b)) or guard_or_false(x.size(a) > x.size(b)):
-                return True
-        return None
-
-    order = list(range(operands[0].ndim))
-    for start in reversed(range(len(order) - 1)):
-        moving = start
-        for other in range(start + 1, len(order)):
-            swaps = is_outside(order[other], order[moving])
-            if swaps:
-                order[other], order[moving] = order[moving], order[other]
-                moving = other
-            elif swaps is not None:
-                break
-    return order
+    return guard_or_false(condition)
 
 
 @uses_private_api
@@ -114,6 +86,16 @@ def beyond_reverse_mode() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is in progress."""
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return in_forward_mode or torch._C._are_functorch_transforms_active()
+
+
+@uses_private_api
+def may_be_differentiated(*tensors: Tensor) -> bool:
+    """False only in plain eager code that no derivative can reach. A traced graph may train later."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or beyond_reverse_mode():  # type: ignore[attr-defined]
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        return True
+    return any(type(x) is not Tensor or x.requires_grad for x in tensors)
 
 
 def across_devices(reduced: Tensor) -> Tensor:

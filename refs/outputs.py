@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import require_tensor
-from .internals import elementwise_dim_order, is_symbolic, known
+from .internals import holds, known
 from .promotion import kind
 
 
@@ -24,33 +24,38 @@ def strided_like(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
     shaped = [x for x in operands if x.ndim > 0]
     if result.ndim < 2:
         return result
-    static = not any(is_symbolic(n) for x in shaped for n in (*x.shape, *x.stride()))
-    if static and any(x.shape != result.shape for x in shaped):
-        order = _broadcast_dim_order(result.shape, shaped)
-    elif all(_is_row_major(x) for x in [*shaped, result]):
+    if all(_is_row_major(x) and _has_shape(x, result.shape) for x in [*shaped, result]):
         return result
-    else:
-        order = elementwise_dim_order([x.expand(result.shape) for x in shaped])
+    order = _dim_order(result.shape, shaped)
     physical = result.permute(order)
     if _is_row_major(physical):
         return result
     return contiguous(physical).permute([order.index(dim) for dim in range(result.ndim)])
 
 
-def _broadcast_dim_order(shape: Sequence[int], operands: Sequence[Tensor]) -> list[int]:
+def _has_shape(x: Tensor, shape: Sequence[int]) -> bool:
+    return x.ndim == len(shape) and all(known(a == b) for a, b in zip(x.shape, shape, strict=True))
+
+
+def _dim_order(shape: Sequence[int], operands: Sequence[Tensor]) -> list[int]:
     """The order of aten's kernels, outermost first.
 
     `expand` cannot stand for their broadcasting: it gives a stride to a new dimension of size 1,
     which then has a say in the order.
     """
 
+    def varies(x: Tensor, dim: int) -> bool:
+        if -dim > x.ndim or holds(x.stride(dim) == 0):
+            return False
+        return holds(shape[dim] == 1) or not holds(x.shape[dim] == 1)
+
     def is_outside(a: int, b: int) -> bool | None:
         """By the first operand that varies along both. Dimensions count from the end."""
         for x in operands:
-            if all(-d <= x.ndim and x.shape[d] == shape[d] and x.stride(d) for d in (a, b)):
-                if x.stride(a) != x.stride(b):
-                    return x.stride(a) > x.stride(b)
-                if shape[a] > shape[b]:
+            if varies(x, a) and varies(x, b):
+                if holds(x.stride(a) < x.stride(b)):
+                    return False
+                if holds(x.stride(a) > x.stride(b)) or holds(shape[a] > shape[b]):
                     return True
         return None
 

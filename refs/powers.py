@@ -9,7 +9,7 @@ from torch import Tensor
 from . import promotion
 from .autocasting import autocast
 from .elementwise import Call, elementwise
-from .internals import require
+from .internals import may_be_differentiated, require
 from .prims import (
     all_of,
     any_of,
@@ -49,7 +49,7 @@ def real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
     flat = any_of(zero, one)
     magnitude = where(zero, 0, kernel(call, where(flat, 1, base), where(flat, 0, y)))
 
-    if call.literal(1) is None:
+    if call.literal(1) is None and may_be_differentiated(x, y):
         magnitude = _with_slope_at_origin(_with_slope_in_y(magnitude, base, y, limit), base, y)
 
     whole = floor(y) == y

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import prims, promotion
 from .arguments import as_real_number
 from .elementwise import Call, elementwise
+from .internals import may_be_differentiated
 from .prims import any_of, isnan, where
 from .promotion import BOOL, COMPLEX, FLOATS, INTEGERS, WIDE_UNSIGNED, Number
 from .semantics import STABLE, Semantics
@@ -35,8 +36,10 @@ def _extremum(call: Call, a: Tensor, b: Tensor, *, larger: bool) -> Tensor:
     if not call.dtype.is_floating_point:
         return result
     # Of two zeros, a sum prefers +0 and a negated sum of negations prefers -0.
-    zero = (a + b if larger else -(-a - b)) * 0.5
-    result = where(a == b, where(a == 0, zero, shared(a, b)), result)
+    total = a + b if larger else -(-a - b)
+    if not may_be_differentiated(a, b):
+        return where(prims.abs(a) + prims.abs(b) > 0, result, total)
+    result = where(a == b, where(a == 0, total * 0.5, shared(a, b)), result)
     return where(any_of(isnan(a), isnan(b)), math.nan, result)
 
 
@@ -58,7 +61,9 @@ def minimum(
 def _relu(call: Call, x: Tensor) -> Tensor:
     zero = prims.constant(0, x)
     result = where(x < 0, zero, x)
-    return where(x == 0, constant_at_tie(x, zero), result) if x.is_floating_point() else result
+    if not (x.is_floating_point() and may_be_differentiated(x)):
+        return result
+    return where(x == 0, constant_at_tie(x, zero), result)
 
 
 def relu(input: Tensor, inplace: bool = False, *, semantics: Semantics = STABLE) -> Tensor:

@@ -118,6 +118,18 @@ def test_out_behaves_as_atens(info, device):
             assert_same(ours, like.to(ours.dtype))
 
 
+@each_op
+def test_a_value_does_not_depend_on_the_need_for_a_gradient(info, device):
+    for args in calls(info, device, smooth=False):
+        tracked = [
+            x.detach().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
+            for x in args
+        ]
+        # Beside a number, torch promotes a 0-d bound as a tensor only if it needs a gradient.
+        if info.name != "clamp" or all(getattr(x, "ndim", 1) for x in args[1:]):
+            assert_same(info(*args), info(*tracked))
+
+
 def test_out_warns_when_it_resizes_and_refuses_autograd():
     with pytest.warns(UserWarning, match="was resized"):
         refs.pow(torch.ones(3), 2, out=torch.empty(2))

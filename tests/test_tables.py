@@ -12,7 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
 from primrefs.decomps.catalog import ENTRIES, select
-from primrefs.refs.internals import _traceable_dim_order
 from primrefs.tools.judging import significant_strides
 from primrefs.tools.targets import as_dispatched, find_overload
 
@@ -167,12 +166,12 @@ def test_every_ref_traces_under_dynamo_with_dynamic_shapes(spec):
     torch.testing.assert_close(compiled(*tensors), function(*tensors), check_stride=True)
 
 
-def test_the_order_of_dimensions_for_dynamo_is_that_of_the_kernels():
+def test_the_order_of_dimensions_is_that_of_the_kernels():
     shape, orders = (2, 3, 4), list(itertools.permutations(range(3)))
     dense = [torch.empty_permuted(shape, order) for order in orders]
     expanded = [x.narrow(dim, 0, 1).expand(shape) for x in dense for dim in range(3)]
     for x, y in itertools.product(dense + expanded, repeat=2):
-        assert tuple(_traceable_dim_order([x, y])) == torch.maximum(x, y).dim_order()
+        assert refs.maximum(x, y).dim_order() == torch.maximum(x, y).dim_order()
 
 
 def test_logcumsumexp_is_not_quadratic():
