@@ -24,7 +24,7 @@ _native_call = ThreadState("primrefs.native")
 _EXP_SERIES = (1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836872403, 0.00138145837)
 _EXPM1_OVER_R_SERIES = (1, 0.499965578, 0.166263387, 0.0401498079, 0.00600462547)
 _LN2_HEAD = 0.693145751953125
-_SHORT_CHAIN = 16
+_SHORT_CHAIN = 8
 """The most additions in a row that a float32 sum may take."""
 
 
@@ -116,7 +116,7 @@ class InductorKit(Kit):
         and miss the cache at every step."""
         dim, length = dims[0], x.shape[dims[0]]
         outer = self._on_cpu and len(dims) == 1 and known(x.stride(dim) >= 64)
-        if not (outer and known(length >= 8 * _SHORT_CHAIN) and known(length % _SHORT_CHAIN == 0)):
+        if not (outer and known(length >= 128) and known(length % _SHORT_CHAIN == 0)):
             return x
         return reduce(x.unflatten(dim, (-1, _SHORT_CHAIN)), [dim + 1]).squeeze(dim + 1)
 

@@ -1,6 +1,7 @@
 """Every op at special values as one program, so that a route compiles once for all of them."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -56,6 +57,7 @@ CASES = {
     "pow_tensor": _case("xy", torch.pow, refs.pow),
     "pow_half": _case("x", torch.pow, refs.pow, 0.5),
     "pow_fraction": _case("x", torch.pow, refs.pow, 0.3),
+    "pow_product": _case("x", torch.pow, refs.pow, -2.5),
     "pow_zero": _case("x", torch.pow, refs.pow, 0),
     "pow_number_base": Case("x", lambda x: 2**x, functools.partial(refs.pow, 2)),
     "square": Case("x", torch.square, lambda x, semantics: refs.pow(x, 2, semantics=semantics)),
@@ -121,6 +123,27 @@ def values_and_gradients(program, names=CASES, dtype=torch.float32):
     weights = [(torch.arange(y.numel()) % 3 + 1).view_as(y).to(y.dtype) for y in outputs]
     torch.autograd.backward(outputs, weights)
     return {name: [results[name].detach(), *(x.grad for x in inputs[name])] for name in inputs}
+
+
+class Saving:
+    """Runs a program, and finds what it saves at full size besides its operands and results."""
+
+    def __init__(self, program):
+        self.program, self.extra = program, None
+
+    def __call__(self, inputs):
+        saved = []
+
+        def keep(x):
+            saved.append(x.detach())
+            return saved[-1]
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            results = self.program(inputs)
+        given = {x.data_ptr() for x in (*results.values(), *itertools.chain(*inputs.values()))}
+        assert given & {x.data_ptr() for x in saved}
+        self.extra = [x for x in saved if x.numel() > len(ROWS) and x.data_ptr() not in given]
+        return results
 
 
 def assert_same(actual, expected, signed_zeros=True):

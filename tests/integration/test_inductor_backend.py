@@ -9,6 +9,7 @@ from edge_program import (
     CASES,
     INF,
     RefProgram,
+    Saving,
     StockProgram,
     assert_safe_noise,
     assert_same,
@@ -26,8 +27,24 @@ def compiled(function, semantics="stable", **options):
 
 
 @pytest.fixture(scope="module")
-def trained():
-    return values_and_gradients(compiled(StockProgram()), list(CASES))
+def program():
+    return Saving(compiled(StockProgram()))
+
+
+@pytest.fixture(scope="module")
+def trained(program):
+    return values_and_gradients(program, list(CASES))
+
+
+def test_backward_saves_only_operands_results_and_row_totals(program, trained):
+    assert program.extra == []
+
+
+def test_torchs_own_gradient_formulas_save_no_masks():
+    names = ["clamp", "clamp_min_tensor", "maximum", "relu", "hardtanh", "nan_to_num"]
+    program = Saving(compiled(StockProgram(), "aten"))
+    values_and_gradients(program, names, torch.bfloat16)
+    assert program.extra == []
 
 
 @pytest.mark.parametrize("name", list(CASES))
