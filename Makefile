@@ -5,13 +5,13 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: bench check check-routes cuda test test-install test-models test-releases lint docs scoreboard
+.PHONY: bench check check-routes cuda test test-install test-models test-releases lint docs scoreboard speed
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
 
 # Slow: every sample is traced, and for ONNX translated too. ARGS narrows it.
-ROUTE := $(BIN)/primrefs check --dtypes float32 $(ARGS)
+ROUTE := $(BIN)/primrefs check $(ARGS)
 check-routes: $(INSTALLED)
 	$(ROUTE) --target tests/routes/backend.py:aten --semantics aten
 	$(ROUTE) --target tests/routes/backend.py:stable --semantics stable
@@ -20,6 +20,13 @@ check-routes: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m primrefs.tools.bench $(ARGS)
+
+# Tables of parts that ARGS leaves out stay as they are.
+speed: $(INSTALLED)
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[bench,models]"
+	mkdir -p build
+	$(BIN)/python -m primrefs.tools.bench --json build/bench.json $(ARGS)
+	$(BIN)/python -m primrefs.tools.bench.page docs/speed.md build/bench.json
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
