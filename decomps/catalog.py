@@ -11,7 +11,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from .. import refs
 from ..refs.clamps import unchecked_hardtanh
 from . import adapters, backwards
-from .internals import dispatched_overloads
+from .internals import arguments, dispatched_overloads
 from .pow_lowering import lowered_pow
 
 Ref = Callable[..., Any]
@@ -112,7 +112,7 @@ def _overloads() -> tuple[Overload, ...]:
 
 
 def _argument_types(op: OpOverload) -> tuple[str, ...]:
-    return tuple(str(argument.type) for argument in op._schema.arguments)
+    return tuple(str(argument.type) for argument in arguments(op))
 
 
 def select(ops: Ops | None = None, exclude: Ops = ()) -> list[Overload]:
@@ -142,8 +142,8 @@ def _matches(op: object) -> list[Overload]:
         return [
             overload
             for overload in _overloads()
-            for form in (overload.functional, overload.in_place)
-            if form is not None and op in (form, form.overloadpacket)
+            for variant in (overload.functional, overload.in_place)
+            if variant is not None and op in (variant, variant.overloadpacket)
         ]
     raise TypeError(
         f"an op is a name such as 'clamp', or a packet or overload of torch.ops.aten, not {op!r}"

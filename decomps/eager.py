@@ -78,7 +78,7 @@ def use(
     ops, but not fused kernels or compiled code. Blocks nest, and the inner one wins for its ops.
     """
     require_semantics(semantics)
-    return _using(overrides(select(ops), semantics, lambda overload: overload.entry.ref))
+    return _using(overrides(select(ops), semantics))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from torch.fx import GraphModule
 from ..refs.semantics import PRESETS, Semantics
 from .catalog import select
 from .compilers import inductor_option_names, run_inductor
-from .fast.inductor_kit import declining_native_calls, kit_for
+from .fast.inductor_kit import kit_for
+from .fast.native_calls import declining_native_calls
 from .plan import Plan
 
 

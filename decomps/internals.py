@@ -11,6 +11,11 @@ from ..refs.missing_api import uses_private_api
 
 
 @uses_private_api
+def arguments(op: OpOverload) -> list[torch.Argument]:
+    return op._schema.arguments
+
+
+@uses_private_api
 def dispatched_overloads(name: str, outputs: int = 0) -> list[OpOverload]:
     """The overloads of an aten packet with so many `out=` arguments, less TorchScript's own."""
     packet = getattr(torch.ops.aten, name, None)

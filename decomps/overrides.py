@@ -1,6 +1,6 @@
-"""The refs as aten kernels, in functional, in-place and `out=` form."""
+"""The refs as aten kernels, functional, in place and with `out=`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch._ops import OpOverload
 from ..refs import outputs
 from ..refs.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
 from ..refs.semantics import Semantics
-from .catalog import Overload, Ref
+from .catalog import Overload
 from .dispatcher import Kernel
+from .internals import arguments
 from .tables import bind
 
 Overrides = dict[OpOverload, Kernel]
@@ -19,19 +20,17 @@ Overrides = dict[OpOverload, Kernel]
 _DTYPES = frozenset(BOOL + INTEGERS + FLOATS + COMPLEX)
 
 
-def overrides(
-    overloads: Iterable[Overload], semantics: Semantics, form: Callable[[Overload], Ref]
-) -> Overrides:
-    """A kernel for each form of these overloads. Autograd through it gives the gradient."""
+def overrides(overloads: Iterable[Overload], semantics: Semantics) -> Overrides:
+    """A kernel for each variant of these overloads. Autograd through it gives the gradient."""
     kernels = {}
     for overload in overloads:
         if overload.entry.is_backward:
             continue
-        kernels[overload.functional] = kernel = bind(overload, form(overload), semantics)
+        kernels[overload.functional] = kernel = bind(overload, overload.entry.ref, semantics)
         if overload.in_place is not None:
             kernels[overload.in_place] = _in_place(kernel)
         if overload.out is not None:
-            kernels[overload.out] = _with_out(kernel, overload.out._schema.arguments[-1].name)
+            kernels[overload.out] = _with_out(kernel, arguments(overload.out)[-1].name)
     return kernels
 
 

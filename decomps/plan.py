@@ -16,12 +16,12 @@ from .compilers import sound_caches
 from .dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
 from .fast import FORMS
 from .fast.form import with_forms
-from .fast.inductor_kit import is_native_call
 from .fast.internals import keep_in_backward_graph
 from .fast.kit import Kit
+from .fast.native_calls import is_native_call
 from .fingerprint import fingerprint
 from .overrides import overrides, refs_take
-from .tables import bind
+from .tables import table_of
 
 _in_force = ThreadState("primrefs.plan")
 
@@ -40,8 +40,7 @@ class Plan:
         return with_forms(self.semantics, forms=FORMS, kit=self.kit, differentiable=differentiable)
 
     def table(self) -> dict[OpOverload, Kernel]:
-        fast = self._fast(differentiable=False)
-        return {o.functional: bind(o, o.entry.lowered or o.entry.ref, fast) for o in self.overloads}
+        return table_of(self.overloads, self._fast(differentiable=False))
 
     def _with_own_gradient(self) -> list[Overload]:
         """The overloads whose gradient, under these semantics, is not torch's own formula."""
@@ -53,8 +52,7 @@ class Plan:
     @contextlib.contextmanager
     def tracing(self, graph: GraphModule) -> Iterator[None]:
         """The context for AOTAutograd to trace `graph` in."""
-        fast = self._fast(differentiable=True)
-        kernels = overrides(self.overloads, fast, lambda overload: overload.entry.ref)
+        kernels = overrides(self.overloads, self._fast(differentiable=True))
         own, powers = self._with_own_gradient(), select("pow")
         always = {op for o in own for op in o.variants}
         # torch's formulas for pow raise on a symbolic base or exponent.

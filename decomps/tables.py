@@ -1,12 +1,13 @@
 """Decomposition tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch._ops import OpOverload
 
 from ..refs.semantics import ATEN, Semantics, require_semantics
 from .catalog import Ops, Overload, Ref, select
+from .internals import arguments
 
 
 def table(
@@ -18,15 +19,18 @@ def table(
     `"clamp"` brings `clamp_min` and `clamp_max`.
     """
     require_semantics(semantics)
-    return {
-        o.functional: bind(o, o.entry.lowered or o.entry.ref, semantics)
-        for o in select(ops, exclude)
-    }
+    return table_of(select(ops, exclude), semantics)
+
+
+def table_of(
+    overloads: Iterable[Overload], semantics: Semantics
+) -> dict[OpOverload, Callable[..., Any]]:
+    return {o.functional: bind(o, o.entry.lowered or o.entry.ref, semantics) for o in overloads}
 
 
 def bind(overload: Overload, ref: Ref, semantics: Semantics) -> Callable[..., Any]:
     """`ref` under these semantics, with the signature of the functional overload."""
-    names = [a.name for a in overload.functional._schema.arguments if not a.kwarg_only]
+    names = [a.name for a in arguments(overload.functional) if not a.kwarg_only]
 
     def decomposition(*args: Any, **kwargs: Any) -> Any:
         # The schema's names, such as `self`, are not the refs'.

@@ -67,19 +67,19 @@ def _clamp(call: Call, x: Tensor, *bounds: Tensor, sides: Sequence[Beyond]) -> T
     return x
 
 
+def bounded_value(call: Call, x: Tensor, bound: Tensor, beyond: Beyond, position: int) -> Tensor:
+    """With no care for the gradient. `position` is the bound's among the operands."""
+    takes_bound, literal = beyond(x, bound), call.literal(position)
+    if call.dtype.is_floating_point and (literal is None or literal != literal):
+        takes_bound = any_of(takes_bound, isnan(bound))
+    return where(takes_bound, bound, x)
+
+
 def _apply_bound(call: Call, x: Tensor, bound: Tensor, beyond: Beyond, position: int) -> Tensor:
+    if not (call.dtype.is_floating_point and may_be_differentiated(x, bound)):
+        return bounded_value(call, x, bound, beyond, position)
+
     result = where(beyond(x, bound), bound, x)
-    if not call.dtype.is_floating_point:
-        return result
-
-    if not may_be_differentiated(x, bound):
-        literal = call.literal(position)
-        return (
-            result
-            if literal is not None and literal == literal
-            else where(isnan(bound), bound, result)
-        )
-
     number = call.is_number[position]
     if not tie_goes_to_input(call.semantics):
         result = where(
@@ -215,8 +215,8 @@ def hardtanh(
     """`input` clamped to two numbers, in its own dtype. The gradient at both corners is 0."""
     if known(as_real_number("hardtanh", min_val) > as_real_number("hardtanh", max_val)):
         raise ValueError("hardtanh(): min_val cannot be greater than max_val")
-    form = hardtanh_ if inplace else unchecked_hardtanh
-    return form(input, min_val, max_val, semantics=semantics)
+    variant = hardtanh_ if inplace else unchecked_hardtanh
+    return variant(input, min_val, max_val, semantics=semantics)
 
 
 def hardtanh_(

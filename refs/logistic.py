@@ -67,6 +67,10 @@ def softplus_parameter(name: str, value: object, dtype: torch.dtype) -> float:
     return number
 
 
+def is_ordinary_beta(beta: float, dtype: torch.dtype) -> bool:
+    return is_symbolic(beta) or torch.finfo(dtype).smallest_normal <= abs(beta) < math.inf
+
+
 def _bent(x: Tensor, scaled: Tensor, scale: Tensor) -> Tensor:
     negative, tail = _fold(scaled)
     bend = log1p(tail) / scale
@@ -78,7 +82,7 @@ def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tens
     beta, threshold = (softplus_parameter(call.name, n, x.dtype) for n in (beta, threshold))
     scale, limit = (promotion.convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
     scaled = x * scale
-    if is_symbolic(beta) or torch.finfo(x.dtype).smallest_normal <= abs(beta) < math.inf:
+    if is_ordinary_beta(beta, x.dtype):
         return where(scaled > limit, x, _bent(x, scaled, scale))
 
     # Autograd would overflow in beta or in 1 / beta.

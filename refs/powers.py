@@ -28,7 +28,7 @@ from .prims import (
 from .promotion import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, Operand
 from .semantics import STABLE, Semantics
 
-Kernel = Callable[[Call, Tensor, Tensor], Tensor]
+PowKernel = Callable[[Call, Tensor, Tensor], Tensor]
 """The step that has no exact formula: an integer or complex power, or one of a base >= +0."""
 
 
@@ -38,7 +38,7 @@ def _aten_kernel(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     return torch.pow(base, literal if base.is_complex() and literal is not None else exponent)
 
 
-def real_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
+def real_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
     negative = signbit(x)
     base = where(negative, -x, x)
 
@@ -81,7 +81,7 @@ def power(
     x: Tensor,
     y: Tensor,
     *,
-    kernel: Kernel = _aten_kernel,
+    kernel: PowKernel = _aten_kernel,
 ) -> Tensor:
     literal = call.literal(1)
     if literal == 0:
@@ -100,7 +100,7 @@ def power(
     return kernel(call, x, y)
 
 
-def _complex_power(call: Call, x: Tensor, y: Tensor, kernel: Kernel) -> Tensor:
+def _complex_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
     zero = all_of(x == 0, real(y) > 0, isfinite(y))
     one = all_of(y == 0, any_of(x == 0, none_of(isfinite(x))))
     if call.is_number[0] or call.semantics._stable:

@@ -11,7 +11,7 @@ from .arguments import require_dtype, require_tensor, wrap_dims
 from .internals import known
 from .semantics import Semantics, require_semantics
 
-Formula = Callable[[Tensor, list[int], Semantics], Tensor]
+RowFormula = Callable[[Tensor, list[int], Semantics], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +30,14 @@ class rowwise:
     empty_of_any_dtype: bool = False
     """aten returns a result shaped like an empty input before it looks for a kernel."""
 
-    def __call__(self, formula: Formula) -> "RowwiseOp":
+    def __call__(self, formula: RowFormula) -> "RowwiseOp":
         return RowwiseOp(self, formula)
 
 
 @dataclass(frozen=True)
 class RowwiseOp:
     rules: rowwise
-    formula: Formula
+    formula: RowFormula
 
     def __call__(
         self,

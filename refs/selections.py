@@ -32,15 +32,25 @@ def _require_order(call: Call) -> None:
     saturates=lambda call: call.semantics._stable,
 )
 def _extremum(call: Call, a: Tensor, b: Tensor, *, larger: bool) -> Tensor:
+    if call.dtype.is_floating_point and not may_be_differentiated(a, b):
+        return extremum_value(a, b, larger)
     result = where(a > b if larger else a < b, a, b)
     if not call.dtype.is_floating_point:
         return result
-    # Of two zeros, a sum prefers +0 and a negated sum of negations prefers -0.
-    total = a + b if larger else -(-a - b)
-    if not may_be_differentiated(a, b):
-        return where(prims.abs(a) + prims.abs(b) > 0, result, total)
+    total = _sum_of_zeros(a, b, larger)
     result = where(a == b, where(a == 0, total * 0.5, shared(a, b)), result)
     return where(any_of(isnan(a), isnan(b)), math.nan, result)
+
+
+def extremum_value(a: Tensor, b: Tensor, larger: bool) -> Tensor:
+    """For floats, with no care for the gradient. The sum passes a NaN on."""
+    plain = prims.abs(a) + prims.abs(b) > 0
+    return where(plain, where(a > b if larger else a < b, a, b), _sum_of_zeros(a, b, larger))
+
+
+def _sum_of_zeros(a: Tensor, b: Tensor, larger: bool) -> Tensor:
+    """Of two zeros, a sum prefers +0 and a negated sum of negations prefers -0."""
+    return a + b if larger else -(-a - b)
 
 
 def maximum(

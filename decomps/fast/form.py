@@ -12,7 +12,7 @@ from torch import Tensor
 from ...refs.internals import beyond_reverse_mode
 from ...refs.promotion import FLOATS
 from ...refs.semantics import Formula, Semantics
-from .internals import in_backward_graph, is_wrapper_subclass
+from .internals import in_backward_graph, is_tracing_backward, is_wrapper_subclass
 from .kit import Kit
 
 
@@ -21,8 +21,8 @@ class Traced(NamedTuple):
     backward: Callable[..., Sequence[Tensor | None]]
     """From the upstream gradient and the operands to a gradient for each operand.
 
-    Of the forward it may use a row's totals, and the value if `Kit.returns_value`. Anything else
-    would be saved at full size, so it computes that again.
+    If `Kit.backward_reuses_forward`, it may use the value and a row's totals. Anything else would
+    be saved at full size, so it computes that again.
     """
 
 
@@ -63,10 +63,10 @@ class WithForms(Semantics):
         kit = self.kit(dtype, operands[0].device)
         form = functools.partial(on_operands, functools.partial(self.forms[formula], kit))
         if not (self.differentiable and _need_gradient(operands)):
-            traced = form(*operands)
+            traced = form(*(operands if self.differentiable else _apart_from_backward(operands)))
             return ref(*operands) if traced is None else traced.value  # type: ignore[no-any-return]
-        # The caller may overwrite an operand or the result. Compilers drop the copies otherwise.
-        copies = [x.clone() if x.ndim or x.requires_grad else x for x in operands]
+        # The graph may go on to overwrite an operand or the result. If not, the copies are dropped.
+        copies = [x.clone() for x in operands]
         with torch.no_grad():
             traced = form(*copies)
         if traced is None:
@@ -86,6 +86,13 @@ def _need_gradient(operands: Sequence[Tensor]) -> bool:
 def _afresh(x: Tensor) -> Tensor:
     """`x` in disguise. AOTAutograd would merge a repeated step with the forward's, and save it."""
     return torch.neg(-x) if x.ndim else x
+
+
+def _apart_from_backward(operands: list[Tensor]) -> list[Tensor]:
+    """torch's own gradient formulas repeat a form's comparison of two operands."""
+    if is_tracing_backward() or sum(x.ndim > 0 for x in operands) < 2:
+        return operands
+    return [operands[0], *map(_afresh, operands[1:])]
 
 
 class _OwnBackward(torch.autograd.Function):

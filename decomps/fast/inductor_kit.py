@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,76 +9,17 @@ from torch.fx import GraphModule
 
 from ...refs import prims
 from ...refs.internals import known
-from ...refs.prims import cast, where
+from ...refs.prims import cast
 from ...refs.promotion import HALVES
-from ..dispatcher import Kernel, ThreadState
-from .internals import fma, realized
+from .exponentials import exp_by_bits, exp_by_squaring
+from .internals import realized
 from .kit import Kit
+from .native_calls import native
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
-_native_call = ThreadState("primrefs.native")
-
-# Minimax fits, lowest power first. The first is exp(r) for abs(r) <= log(2) / 2, off by 3e-9.
-_EXP_SERIES = (1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836872403, 0.00138145837)
-_EXPM1_OVER_R_SERIES = (1, 0.499965578, 0.166263387, 0.0401498079, 0.00600462547)
-_LN2_HEAD = 0.693145751953125
 _SHORT_CHAIN = 8
 """The most additions in a row that a float32 sum may take."""
-
-
-def is_native_call() -> bool:
-    """Whether the kit is asking for Inductor's own op, so that no hook or table may replace it."""
-    return _native_call.get() is not None
-
-
-def declining_native_calls(decomposition: Kernel) -> Kernel:
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        return NotImplemented if is_native_call() else decomposition(*args, **kwargs)
-
-    return entry
-
-
-def _native(op: Callable[..., Tensor], *args: Any) -> Tensor:
-    with _native_call.holding(True):
-        return op(*args)
-
-
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    *lower, second, first = coefficients
-    total = fma(x, first, second)
-    for coefficient in reversed(lower):
-        total = fma(x, total, coefficient)
-    return total
-
-
-def _exp_by_squaring(x: Tensor, careful: int) -> Tensor:
-    """`exp(x / 128) ** 128`, for half types.
-
-    Each squaring doubles the error: to 1e-5 near 0, or to 1e-6 if the first three are `careful`
-    and keep the 1 apart. Those cost up to 1e-3 at the underflow.
-    """
-    series = [c / 128 ** (power + 1) for power, c in enumerate(_EXPM1_OVER_R_SERIES)]
-    less_one = x * _polynomial(x, series)
-    for _ in range(careful):
-        less_one = less_one * (less_one + 2)
-    result = less_one + 1
-    for _ in range(7 - careful):
-        result = result * result
-    return where(x < -104, 0, result)
-
-
-def _exp_by_bits(x: Tensor) -> Tensor:
-    """Float32 `exp` within 1 ULP: a polynomial, times a power of two built from its bits."""
-    # The power is 2**64 too large, to stay normal where the result is not. At `lowest` it is 0.
-    bias, rounder = 127 + 64, 1.5 * 2**23
-    lowest = -bias * math.log(2)
-    x = where(x < lowest, lowest, x)
-    biased = fma(x, 1 / math.log(2), rounder + bias)
-    binade = biased - (rounder + bias)
-    rest = fma(binade, _LN2_HEAD - math.log(2), fma(binade, -_LN2_HEAD, x))
-    power = torch.bitwise_left_shift(biased.view(torch.int32), 23).view(torch.float32)
-    return _polynomial(rest, [math.ldexp(c, -64) for c in _EXP_SERIES]) * power
 
 
 def kit_for(graph: GraphModule) -> type[Kit]:
@@ -102,7 +42,7 @@ class InductorKit(Kit):
 
     def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
         if self._on_cpu and self.dtype in HALVES:
-            return _exp_by_squaring(x, careful=3 if may_cancel else 0)
+            return exp_by_squaring(x, careful=3 if may_cancel else 0)
         return prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:
@@ -136,18 +76,18 @@ class InductorKit(Kit):
         if base == 2:
             return torch.exp2(y)
         # For a half type, exp and log are accurate enough and twice as fast.
-        return None if self.dtype in HALVES else _native(torch.pow, x, y)
+        return None if self.dtype in HALVES else native(torch.pow, x, y)
 
     @property
     def has_scans(self) -> bool:
         return self.device.type in ("cpu", "cuda")
 
     def logcumsumexp(self, x: Tensor, dim: int) -> Tensor:
-        return _native(torch.logcumsumexp, x, dim)
+        return native(torch.logcumsumexp, x, dim)
 
 
 class _EightLaneKit(InductorKit):
     def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
         if self._on_cpu and self.dtype == torch.float32:
-            return _exp_by_bits(x)
+            return exp_by_bits(x)
         return super().exp(x, may_cancel)

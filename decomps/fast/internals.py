@@ -31,6 +31,11 @@ def in_backward_graph() -> Iterator[None]:
         traceback.current_meta["partitioner_tag"] = "is_backward"
 
 
+@uses_private_api
+def is_tracing_backward() -> bool:
+    return traceback.current_meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
 def keep_in_backward_graph(result: object) -> None:
     """`in_backward_graph` for torch's own gradient formula of the op that gave `result`."""
     first = result[0] if isinstance(result, tuple) else result

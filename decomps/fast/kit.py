@@ -20,8 +20,9 @@ class Kit:
     device: torch.device
 
     @property
-    def returns_value(self) -> bool:
-        """Whether a form's value is the op's result. That of a half type is still to be rounded."""
+    def backward_reuses_forward(self) -> bool:
+        """Not for a half type. Its value is still to be rounded. And a compiler may give the
+        forward a fused operand in float32, but save it rounded, so that row totals fit no more."""
         return self.dtype not in HALVES
 
     def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:

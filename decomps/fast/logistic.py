@@ -1,13 +1,9 @@
 """sigmoid, logsigmoid and softplus."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from ...refs import logistic, prims
 from ...refs.elementwise import Call
-from ...refs.internals import is_symbolic
 from ...refs.prims import log1p, where
 from ...refs.promotion import Number, convert
 from ...refs.semantics import Formula
@@ -42,12 +38,13 @@ def _softplus(kit: Kit, call: Call, x: Tensor, *, beta: Number, threshold: Numbe
     beta, threshold = (
         logistic.softplus_parameter(call.name, n, x.dtype) for n in (beta, threshold)
     )
-    if not (is_symbolic(beta) or torch.finfo(x.dtype).smallest_normal <= abs(beta) < math.inf):
+    if not logistic.is_ordinary_beta(beta, x.dtype):
         return None
     scale, limit = (convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
     scaled = x * scale
     bend = log1p(_tail(kit, scaled)) / scale
-    value = where(scaled > limit, x, where(scaled < 0, bend, x + bend))
+    # Spelled as in torch's backward, this mask would be shared with it, and saved.
+    value = where(limit < scaled, x, where(scaled < 0, bend, x + bend))
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         scaled = x * scale

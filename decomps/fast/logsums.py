@@ -21,8 +21,13 @@ def _logsumexp(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Tr
     rest = excess(kit, kit.exp(x - maximum), x == maximum, dims)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        scale = where(maximum == -math.inf, 0, upstream / (rest + 1))
-        return [kit.exp(gaps(x, maximum)) * scale]
+        if kit.backward_reuses_forward:
+            top, terms, total = maximum, kit.exp(gaps(x, maximum)), rest + 1
+        else:
+            top = kit.amax(x, dims)
+            terms = kit.stored(kit.exp(gaps(x, top), may_cancel=False))
+            total = kit.sum(terms, dims)
+        return [terms * where(top == -math.inf, 0, upstream / total)]
 
     return Traced(maximum + log1p(rest), backward)
 

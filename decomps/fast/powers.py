@@ -31,7 +31,7 @@ def _power(kit: Kit, call: Call, x: Tensor, y: Tensor, **_: object) -> Traced | 
         # Float64 has no wider dtype for the longer product that the slope may need.
         if exponent is not None and call.dtype != torch.float64:
             return [_gradient_by_products(upstream, x, exponent, call.dtype), None]
-        return _gradients(upstream, x, y, value if kit.returns_value else power(x, y))
+        return _gradients(upstream, x, y, value if kit.backward_reuses_forward else power(x, y))
 
     value = power(x, y)
     return Traced(value, backward)

@@ -35,7 +35,7 @@ def _logcumsumexp(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) ->
             [where(mask, -math.inf, sizes) for mask in (upstream <= 0, upstream >= 0)]
         )
         sums = exp(kit.logcumsumexp(signed.flip(dim + 1), dim + 1).flip(dim + 1) + terms)
-        return [cast(sums[0] - sums[1], torch.float32)]
+        return [where(x == -math.inf, 0, cast(sums[0] - sums[1], torch.float32))]
 
     return Traced(cast(kit.logcumsumexp(cast(x, torch.float64), dim), x.dtype), backward)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...refs import clamps, prims, selections
+from ...refs import clamps, selections
 from ...refs.elementwise import Call
 from ...refs.prims import any_of, isfinite, isnan, where
 from ...refs.promotion import Number
@@ -18,11 +18,7 @@ def _clamp(
     kit: Kit, call: Call, x: Tensor, *bounds: Tensor, sides: Sequence[clamps.Beyond]
 ) -> Traced:
     def bounded(x: Tensor, bound: Tensor, step: int) -> Tensor:
-        literal = call.literal(step + 1)
-        takes_bound = sides[step](x, bound)
-        if literal is None or literal != literal:
-            takes_bound = any_of(takes_bound, isnan(bound))
-        return where(takes_bound, bound, x)
+        return clamps.bounded_value(call, x, bound, sides[step], step + 1)
 
     def backward(upstream: Tensor, x: Tensor, *bounds: Tensor) -> list[Tensor]:
         by_bounds = []
@@ -56,16 +52,12 @@ def _split(
 
 
 def _extremum(kit: Kit, call: Call, a: Tensor, b: Tensor, *, larger: bool) -> Traced:
-    # A sum passes a NaN on, and of two zeros prefers +0. A negated sum of negations prefers -0.
-    plain = prims.abs(a) + prims.abs(b) > 0
-    value = where(plain, where(a > b if larger else a < b, a, b), a + b if larger else -(-a - b))
-
     def backward(upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
         share = where(a == b, upstream * 0.5, upstream)
         wins = [a >= b, b >= a] if larger else [a <= b, b <= a]
         return [where(mask, share, 0) for mask in wins]
 
-    return Traced(value, backward)
+    return Traced(selections.extremum_value(a, b, larger), backward)
 
 
 def _relu(kit: Kit, call: Call, x: Tensor) -> Traced:

@@ -1,6 +1,7 @@
 """softmax and log_softmax."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,27 +16,40 @@ _LEADER = 0.6
 """A weight above this is the only one of its row, and 1 less that weight would cancel."""
 
 
+class _Row(NamedTuple):
+    maximum: Tensor
+    terms: Tensor
+    rest: Tensor
+    """The sum of the terms, less 1."""
+
+
+def _row(kit: Kit, x: Tensor, dims: list[int], ties_at_infinity: bool = False) -> _Row:
+    maximum = kit.amax(x, dims)
+    terms = kit.stored(kit.exp(gaps(x, maximum) if ties_at_infinity else x - maximum))
+    return _Row(maximum, terms, excess(kit, terms, terms == 1, dims))
+
+
 def _softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Traced | None:
     if not has_rows(x, dims):
         return None
-    maximum = kit.amax(x, dims)
-
-    def exponentials(x: Tensor) -> Tensor:
-        return kit.exp(gaps(x, maximum) if semantics._stable else x - maximum)
-
-    terms = kit.stored(exponentials(x))
-    rest = excess(kit, terms, terms == 1, dims)
-    scale = reciprocal(rest + 1)
-    value = terms * (where(maximum == -math.inf, 0, scale) if semantics._stable else scale)
+    row = _row(kit, x, dims, ties_at_infinity=semantics._stable)
+    scale = reciprocal(row.rest + 1)
+    value = row.terms * (where(row.maximum == -math.inf, 0, scale) if semantics._stable else scale)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        weights = value if kit.returns_value else kit.stored(exponentials(x) * scale)
-        leader = weights > _LEADER
-        own = kit.sum(where(leader, upstream, 0), dims, exact=True)
-        others = kit.sum(where(leader, 0, upstream * weights), dims)
-        # The leader's weight is `scale`, and 1 less that weight is `rest * scale`.
+        maximum, terms, rest = row if kit.backward_reuses_forward else _row(kit, x, dims)
+        scale = reciprocal(rest + 1)
+        if kit.backward_reuses_forward:
+            weights, top = value, value > _LEADER
+            others = kit.sum(where(top, 0, upstream * weights), dims)
+        else:
+            # Sums that do not wait for `scale` share the pass that finds it.
+            weights, top = terms * scale, terms == 1
+            others = kit.sum(where(top, 0, upstream * terms), dims) * scale
+        own = kit.sum(where(top, upstream, 0), dims, exact=True)
+        # The weight at the top is `scale`, and 1 less that weight is `rest * scale`.
         of_leader = own * (rest * scale) - others
-        gradient = weights * where(leader, of_leader, upstream - (own * scale + others))
+        gradient = weights * where(weights > _LEADER, of_leader, upstream - (own * scale + others))
         return [where(isinf(maximum), 0, gradient)]
 
     return Traced(value, backward)
@@ -46,21 +60,25 @@ def _log_softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> 
         return None
     maximum = kit.amax(x, dims)
     rest = excess(kit, kit.exp(x - maximum), x == maximum, dims)
-    logarithm = log1p(rest)
     if semantics._stable:
-        value = gaps(x, maximum) - where(maximum == -math.inf, math.inf, logarithm)
+        value = gaps(x, maximum) - where(maximum == -math.inf, math.inf, log1p(rest))
     else:
-        value = (x - maximum) - where(isinf(maximum), math.nan, logarithm)
+        value = (x - maximum) - where(isinf(maximum), math.nan, log1p(rest))
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        log_weights = value if kit.returns_value else (x - maximum) - logarithm
-        leader = log_weights > math.log(_LEADER)
-        own = kit.sum(where(leader, upstream, 0), dims, exact=True)
-        others = kit.sum(where(leader, 0, upstream), dims)
+        if kit.backward_reuses_forward:
+            peak, weights, beyond_one = maximum, kit.exp(value), rest
+            top = leader = value > math.log(_LEADER)
+        else:
+            peak, terms, beyond_one = _row(kit, x, dims)
+            top, weights = terms == 1, terms * reciprocal(beyond_one + 1)
+            leader = weights > _LEADER
+        own = kit.sum(where(top, upstream, 0), dims, exact=True)
+        others = kit.sum(where(top, 0, upstream), dims)
         # The leader's weight is 1 / (1 + rest), so 1 less that weight needs no subtraction.
-        of_leader = (own * rest - others) / (rest + 1)
-        gradient = where(leader, of_leader, upstream - kit.exp(log_weights) * (own + others))
-        return [where(isinf(maximum), 0, gradient)]
+        of_leader = (own * beyond_one - others) / (beyond_one + 1)
+        gradient = where(leader, of_leader, upstream - weights * (own + others))
+        return [where(isinf(peak), 0, gradient)]
 
     return Traced(value, backward)
 

@@ -27,9 +27,9 @@ def portable(function, semantics=refs.STABLE):
     return torch.compile(function, backend=backend, fullgraph=True)
 
 
-def on_inductor(function):
+def on_inductor(function, **settings):
     options = {"semantics": "stable"}
-    return torch.compile(function, backend="primrefs", options=options, fullgraph=True)
+    return torch.compile(function, backend="primrefs", options=options, fullgraph=True, **settings)
 
 
 def worst_ulp(got, exact, size=None):
@@ -94,6 +94,76 @@ def test_an_operand_or_a_result_may_be_overwritten():
     x = torch.tensor([0.5, 2.0], requires_grad=True)
     got, wanted = (torch.autograd.grad(f(x), x)[0] for f in (portable(function), function))
     assert_same(got, wanted)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+@pytest.mark.parametrize("op", [torch.clamp_max, torch.minimum])
+def test_an_overwritten_bound_never_changes_the_gradient(op, shape):
+    def function(x, limit):
+        result = op(x, limit)
+        limit.add_(10)
+        return result.sum()
+
+    x, limit = torch.tensor([0.5, 2.0], requires_grad=True), torch.ones(shape)
+    portable(lambda x, limit: function(x, limit.abs()))(x, limit).backward()
+    assert x.grad.tolist() == [1, 0]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        portable(function)(x, limit).backward()
+
+
+def fusing(graph, example_inputs):
+    """A compiler that computes in float32, and rounds only what a graph returns."""
+
+    class Unrounded(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if kwargs.get("dtype") == torch.bfloat16:
+                kwargs = {**kwargs, "dtype": torch.float32}
+            return target(*args, **kwargs)
+
+    dtypes = [node and node.meta["val"].dtype for node in graph.graph.output_node().args[0]]
+
+    def run(*tensors):
+        results = Unrounded(graph).run(*(x.float() for x in tensors))
+        return [x.to(dtype) if dtype else x for x, dtype in zip(results, dtypes, strict=True)]
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax"])
+def test_a_backward_fits_an_operand_that_was_saved_rounded(name):
+    def function(a, b):
+        return getattr(a + b, name)(1).flatten()[::3].sum()
+
+    a, b = ((torch.randn(12, 8) + 100).bfloat16().requires_grad_() for _ in range(2))
+    backend = decomps.backend(fusing, semantics=refs.STABLE)
+    (got,) = torch.autograd.grad(torch.compile(function, backend=backend)(a, b), a)
+    rounded = (a + b).detach().double().requires_grad_()
+    (exact,) = torch.autograd.grad(function(rounded, 0), rounded)
+    torch.testing.assert_close(got.double(), exact, rtol=2**-7, atol=1e-6)
+
+
+def test_inductor_takes_dynamic_shapes_and_strides():
+    def function(x):
+        return x.softmax(0) + x.logsumexp(1, keepdim=True)
+
+    compiled = on_inductor(function, dynamic=True)
+    for shape in [(3, 5), (130, 70)]:
+        x = torch.randn(shape).T.requires_grad_()
+        got, wanted = compiled(x), function(x)
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), x) for y in (got, wanted)))
+
+
+def test_a_masked_term_of_a_scan_gets_no_gradient_whatever_arrives():
+    x = torch.tensor([-math.inf, -math.inf, 0.0], requires_grad=True)
+    on_inductor(lambda x: x.logcumsumexp(0))(x).backward(torch.tensor([1, 1, math.inf]))
+    assert x.grad.tolist() == [0, 0, math.inf]
+
+
+def test_torchs_own_gradient_formulas_share_no_step_with_a_forward():
+    program = Saving(portable(StockProgram(), refs.ATEN))
+    values_and_gradients(program)
+    assert program.extra == []
 
 
 @torch.compiler.allow_in_graph

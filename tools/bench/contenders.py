@@ -26,6 +26,10 @@ class Contender:
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Entered outside of the timing, as a program enters it once."""
 
+    @property
+    def has_torchs_gradients(self) -> bool:
+        return self.name == "aten"
+
 
 def _compiled(function: Function, **settings: Any) -> Function:
     compiled: Function = torch.compile(function, fullgraph=True, dynamic=False, **settings)

@@ -56,12 +56,21 @@ class Trial:
         wide = [x.detach().double().requires_grad_(x.requires_grad) for x in self.operands]
         return [x.detach() for x in self.run(self.task.applied(), wide)]
 
+    def _errors(self, function: Function) -> list[float]:
+        """For the result and each gradient, as a share of its largest element."""
+        return [
+            ((got.detach() - exact).abs().max() / exact.abs().max()).item()
+            for got, exact in zip(self.run(function), self._exact, strict=True)
+        ]
+
     def _fault(self, contender: Contender) -> str | None:
         with contender.scope():
-            results = self.run(contender.function)
+            errors = self._errors(contender.function)
         limit = _OUR_EPSILONS * torch.finfo(self.task.dtype).eps if contender.ours else _THEIR_ERROR
-        for got, exact in zip(results, self._exact, strict=True):
-            error = ((got.detach() - exact).abs().max() / exact.abs().max()).item()
+        if contender.has_torchs_gradients:
+            eager = self._errors(self.task.applied())
+            errors[1:] = [ours - theirs for ours, theirs in zip(errors, eager, strict=True)][1:]
+        for error in errors:
             if not error <= limit:
                 return f"off by {error:.2g} of the largest element"
         return None

@@ -1,0 +1,54 @@
+"""`exp(x)` for `x <= 0`, in steps that Inductor inlines."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...refs.prims import where
+from .internals import fma
+from .native_calls import native
+
+# Minimax fits, lowest power first. The first is exp(r) for abs(r) <= log(2) / 2, off by 3e-9.
+_EXP_SERIES = (1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836872403, 0.00138145837)
+_EXPM1_OVER_R_SERIES = (1, 0.499965578, 0.166263387, 0.0401498079, 0.00600462547)
+_LN2_HEAD = 0.693145751953125
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    *lower, second, first = coefficients
+    total = fma(x, first, second)
+    for coefficient in reversed(lower):
+        total = fma(x, total, coefficient)
+    return total
+
+
+def exp_by_squaring(x: Tensor, careful: int) -> Tensor:
+    """`exp(x / 128) ** 128`, for half types.
+
+    Each squaring doubles the error: to 1e-5 near 0, or to 1e-6 if the first three are `careful`
+    and keep the 1 apart. Those cost up to 1e-3 at the underflow.
+    """
+    series = [c / 128 ** (power + 1) for power, c in enumerate(_EXPM1_OVER_R_SERIES)]
+    less_one = x * _polynomial(x, series)
+    for _ in range(careful):
+        less_one = less_one * (less_one + 2)
+    result = less_one + 1
+    for _ in range(7 - careful):
+        # Inductor walks all earlier steps again for each factor of a product, but not of a power.
+        result = native(torch.pow, result, 2)
+    return where(x < -104, 0, result)
+
+
+def exp_by_bits(x: Tensor) -> Tensor:
+    """Float32 `exp` within 1 ULP: a polynomial, times a power of two built from its bits."""
+    # The power is 2**64 too large, to stay normal where the result is not. At `lowest` it is 0.
+    bias, rounder = 127 + 64, 1.5 * 2**23
+    lowest = -bias * math.log(2)
+    x = where(x < lowest, lowest, x)
+    biased = fma(x, 1 / math.log(2), rounder + bias)
+    binade = biased - (rounder + bias)
+    rest = fma(binade, _LN2_HEAD - math.log(2), fma(binade, -_LN2_HEAD, x))
+    power = torch.bitwise_left_shift(biased.view(torch.int32), 23).view(torch.float32)
+    return _polynomial(rest, [math.ldexp(c, -64) for c in _EXP_SERIES]) * power
