@@ -75,8 +75,8 @@ def _logcumsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
     peak, level = where(finite, maximum, 0), where(finite, level, 0)
     has_leader = rest < 0.5
     excess = where(has_leader, rest * exp(level - peak), rest + (exp(peak - level) - 1))
-    # At a level of +inf, `rest` counts the other +inf. Its `floor` is the same, as a constant.
-    limit = where(maximum == -math.inf, -math.inf, maximum / (floor(rest) + 1))
+    # At a level of +inf, `rest` counts the other +inf. `floor` makes constants of these limits.
+    limit = where(maximum == math.inf, maximum / (floor(rest) + 1), floor(maximum))
     return where(finite, where(has_leader, peak, level) + log1p(excess), limit)
 
 

@@ -2,8 +2,8 @@
 
 A ref guards each operand so that autograd finds the stated gradient, and a compiler pays for every
 guard twice. A form states the value and the gradient apart. It is held to the same check as its
-ref, and any call that it declines runs the ref. Where no rule or edge states a gradient, as at
-most NaN operands or for an infinite upstream gradient, the two may differ.
+ref, and any call that it declines runs the ref. The two may differ where no rule states a
+gradient, as for an infinite upstream gradient.
 """
 
 from . import entropies, logistic, logsums, powers, scans, selections, softmaxes

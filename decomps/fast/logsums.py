@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...refs import logsums
 from ...refs.elementwise import Call
-from ...refs.prims import log1p, where
+from ...refs.prims import all_of, log1p, where
 from ...refs.semantics import Formula, Semantics
 from .form import Form, Traced
 from .kit import Kit
@@ -40,8 +40,8 @@ def _add_in_log_space(
         return high, exp(gaps(where(a > b, b, a), high))
 
     def backward(upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
-        high, tail = high_and_tail(a, b)
-        larger = where(high == -math.inf, 0, upstream / (tail + 1))
+        _, tail = high_and_tail(a, b)
+        larger = where(all_of(a == -math.inf, b == -math.inf), 0, upstream / (tail + 1))
         smaller = larger * tail
         return [where(a > b, larger, smaller), where(a > b, smaller, larger)]
 

@@ -84,7 +84,7 @@ def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Te
     # an exponential, at a fraction of the cost of a second pow.
     extreme = where(y == 1, 1, exp((y - 1) * logarithm))
     extreme = where(all_of(signbit(x), none_of(_is_odd(y))), -extreme, extreme)
-    lost = any_of(size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
+    lost = any_of(y == 1, size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
     slope = y * where(lost, extreme, value / x)
     return [
         where(any_of(y == 0, all_of(flat, y != 1)), 0, upstream * slope),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...refs import softmaxes
-from ...refs.prims import isinf, log1p, reciprocal, where
+from ...refs.prims import all_of, isinf, log1p, reciprocal, where
 from ...refs.semantics import Formula, Semantics
 from .form import Form, Traced
 from .kit import Kit
@@ -66,19 +66,16 @@ def _log_softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> 
         value = (x - maximum) - where(isinf(maximum), math.nan, log1p(rest))
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        if kit.backward_reuses_forward:
-            peak, weights, beyond_one = maximum, kit.exp(value), rest
-            top = leader = value > math.log(_LEADER)
-        else:
-            peak, terms, beyond_one = _row(kit, x, dims)
-            top, weights = terms == 1, terms * reciprocal(beyond_one + 1)
-            leader = weights > _LEADER
+        reused = kit.backward_reuses_forward
+        row = _Row(maximum, kit.exp(x - maximum), rest) if reused else _row(kit, x, dims)
+        top, total = x == row.maximum, row.rest + 1
         own = kit.sum(where(top, upstream, 0), dims, exact=True)
         others = kit.sum(where(top, 0, upstream), dims)
+        share = (own + others) / total
         # The leader's weight is 1 / (1 + rest), so 1 less that weight needs no subtraction.
-        of_leader = (own * beyond_one - others) / (beyond_one + 1)
-        gradient = where(leader, of_leader, upstream - weights * (own + others))
-        return [where(isinf(peak), 0, gradient)]
+        leads, of_leader = total < 1 / _LEADER, (own * row.rest - others) / total
+        gradient = where(all_of(top, leads), of_leader, upstream - row.terms * share)
+        return [where(isinf(row.maximum), 0, gradient)]
 
     return Traced(value, backward)
 
