@@ -25,8 +25,11 @@ class _Row(NamedTuple):
 
 def _row(kit: Kit, x: Tensor, dims: list[int], ties_at_infinity: bool = False) -> _Row:
     maximum = kit.amax(x, dims)
-    terms = kit.stored(kit.exp(gaps(x, maximum) if ties_at_infinity else x - maximum))
-    return _Row(maximum, terms, excess(kit, terms, terms == 1, dims))
+    gap = gaps(x, maximum) if ties_at_infinity else x - maximum
+    terms = kit.stored(kit.exp(gap))
+    # In a half type, a sum that does not read `x` would halve the vector width of its whole loop.
+    is_maximum = terms == 1 if kit.backward_reuses_forward else gap == 0
+    return _Row(maximum, terms, excess(kit, terms, is_maximum, dims))
 
 
 def _softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Traced | None:
@@ -44,7 +47,7 @@ def _softmax(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Trac
             others = kit.sum(where(top, 0, upstream * weights), dims)
         else:
             # Sums that do not wait for `scale` share the pass that finds it.
-            weights, top = terms * scale, terms == 1
+            weights, top = terms * scale, x == maximum
             others = kit.sum(where(top, 0, upstream * terms), dims) * scale
         own = kit.sum(where(top, upstream, 0), dims, exact=True)
         # The weight at the top is `scale`, and 1 less that weight is `rest * scale`.
