@@ -94,10 +94,13 @@ def run_inductor(
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.decomposition import select_decomp_table
 
+    from .partitioner import Partitioner
+
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
     # Inductor's table depends on its settings, and a table given to it replaces its own.
     with torch._inductor.config.patch(settings):
         merged = _KeyedTable({**select_decomp_table(), **table})
+        partitioner = Partitioner(torch._inductor.config.custom_partitioner_fn)
     merged.fingerprint = fingerprint
-    settings = _with_salt(settings, fingerprint)
+    settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
     return compile_fx(graph, inputs, config_patches=settings, decompositions=merged)

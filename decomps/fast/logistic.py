@@ -43,8 +43,8 @@ def _softplus(kit: Kit, call: Call, x: Tensor, *, beta: Number, threshold: Numbe
     scale, limit = (convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
     scaled = x * scale
     bend = log1p(_tail(kit, scaled)) / scale
-    # Spelled as in torch's backward, this mask would be shared with it, and saved.
-    value = where(limit < scaled, x, where(scaled < 0, bend, x + bend))
+    # Spelled as in torch's backward, these masks would be shared with it, and saved.
+    value = where(limit < scaled, x, where(scaled >= 0, x + bend, bend))
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         scaled = x * scale

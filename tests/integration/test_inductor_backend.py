@@ -17,6 +17,8 @@ from edge_program import (
     gradient,
     values_and_gradients,
 )
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 from primrefs import refs
 
@@ -41,7 +43,7 @@ def test_backward_saves_only_operands_results_and_row_totals(program, trained):
 
 
 def test_torchs_own_gradient_formulas_save_no_masks():
-    names = ["clamp", "clamp_min_tensor", "maximum", "relu", "hardtanh", "nan_to_num"]
+    names = ["clamp", "clamp_min_tensor", "maximum", "relu", "hardtanh", "nan_to_num", "softplus"]
     program = Saving(compiled(StockProgram(), "aten"))
     values_and_gradients(program, names, torch.bfloat16)
     assert program.extra == []
@@ -50,6 +52,37 @@ def test_torchs_own_gradient_formulas_save_no_masks():
 @pytest.mark.parametrize("name", list(CASES))
 def test_stable_gives_the_values_and_gradients_of_the_refs(trained, name):
     assert_same_results(trained[name], values_and_gradients(RefProgram(refs.STABLE), [name])[name])
+
+
+@pytest.mark.parametrize("semantics", ["aten", "stable"])
+def test_a_backward_step_may_fold_into_a_tensor_of_the_forward(semantics):
+    """Each backward here takes a tensor of the forward times 1, less 0 or over 1."""
+
+    def function(x):
+        doubled = x + x
+        total = F.softplus(x) + torch.logaddexp(doubled, torch.zeros_like(x))
+        return total + torch.ones_like(x) ** x + F.softplus(doubled.sum())
+
+    got, wanted = (gradient(f, -1.0, 0.5) for f in (compiled(function, semantics), function))
+    assert got == pytest.approx(wanted, rel=1e-6)
+
+
+def test_the_users_partitioner_still_runs():
+    compiled(torch.sigmoid, custom_partitioner_fn=CountingPartitioner())(
+        torch.ones(2, requires_grad=True)
+    )
+    assert CountingPartitioner.calls == 1
+
+
+class CountingPartitioner(CustomPartitionerFn):
+    calls = 0
+
+    def __call__(self, *args, **kwargs):
+        CountingPartitioner.calls += 1
+        return min_cut_rematerialization_partition(*args, **kwargs)
+
+    def uuid(self):
+        return None
 
 
 def test_the_attention_patterns_leave_our_softmax_alone():
