@@ -66,11 +66,15 @@ def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
     return placed[0] if placed else tensors[0].device
 
 
+class DimTypeError(TypeError, RuntimeError):
+    """A torch with named tensors, such as 2.11, takes None for a name and raises a RuntimeError."""
+
+
 def wrap_dim(name: str, dim: object, ndim: int) -> int:
     """`dim` counted from the front. A 0-d tensor takes 0 and -1."""
     dim = _from_numpy(dim)
     if isinstance(dim, bool) or not isinstance(dim, (int, torch.SymInt)):
-        raise TypeError(f"{name}(): a dim must be an int, not {type(dim).__name__}")
+        raise DimTypeError(f"{name}(): a dim must be an int, not {type(dim).__name__}")
     index, count = operator.index(dim), max(ndim, 1)
     if not -count <= index < count:
         raise IndexError(

@@ -53,7 +53,7 @@ def real_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
         magnitude = _with_slope_at_origin(_with_slope_in_y(magnitude, base, y, limit), base, y)
 
     whole = floor(y) == y
-    odd = all_of(whole, floor(y * 0.5) * 2 != y)
+    odd = all_of(whole, floor(y * 0.5) * 2 < y)
     sign = where(all_of(negative, odd), -1, constant(1, x))
     return magnitude * where(all_of(x < 0, none_of(isinf(x), whole)), math.nan, sign)
 

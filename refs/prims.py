@@ -77,7 +77,8 @@ def has_bit(x: Tensor, bit: int) -> Tensor:
 
 def isnan(x: Tensor) -> Tensor:
     # Inductor vectorizes a comparison on CPU, and takes `isnan` and `isinf` an element at a time.
-    return x != x
+    # But in torch 2.11 a DTensor has no `!=` of two tensors.
+    return torch.isnan(x) if hasattr(x, "placements") else x != x
 
 
 def isinf(x: Tensor) -> Tensor:

@@ -69,6 +69,8 @@ class RowwiseOp:
             formula = semantics._formula(self.formula, dtype)
             result = formula(prims.cast(input, promotion.widened(dtype)), dims, semantics)
         if not keepdim and input.ndim > 0:
-            result = result.squeeze(dims)
+            # One at a time, since a DTensor of torch 2.11 takes no list.
+            for squeezed in sorted(dims, reverse=True):
+                result = result.squeeze(squeezed)
         result = outputs.contiguous(prims.cast(result, dtype))
         return outputs.write_out(name, result, out, self.rules.exact_out_dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import prims
-from .internals import is_symbolic, known
+from .internals import is_symbolic, known, on_whole_rows
 from .prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
 from .promotion import COMPLEX, FLOATS
 from .rowwise import rowwise
@@ -62,9 +62,12 @@ def _logcumsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
     if x.ndim == 0:
         return x.clone()
     (dim,) = dims
-    if x.is_complex():
-        return _complex_logcumsumexp(x, dim)
+    scan = _complex_logcumsumexp if x.is_complex() else _real_logcumsumexp
+    # In torch 2.11 a padded DTensor may get the shape of an earlier one.
+    return on_whole_rows(scan, x, dim)
 
+
+def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     # As in `shift_by_maximum`, the maximum stays out of the sum. Each position adds the loser of
     # its own element and the maximum before it.
     maximum = _running_maximum(x, dim)

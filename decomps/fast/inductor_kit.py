@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ...refs import prims
-from ...refs.internals import known
+from ...refs.internals import is_symbolic, known
 from ...refs.prims import cast
 from ...refs.promotion import HALVES
 from .exponentials import exp_by_bits, exp_by_squaring
@@ -49,7 +49,8 @@ class InductorKit(Kit):
         return torch.exp2(x)
 
     def stored(self, x: Tensor) -> Tensor:
-        return realized(x) if self._on_cpu else x
+        # torch 2.11 cannot order symbolic strides. There Inductor decides for itself.
+        return realized(x) if self._on_cpu and not any(map(is_symbolic, x.stride())) else x
 
     def _in_chunks(self, reduce: Reduction, x: Tensor, dims: Sequence[int]) -> Tensor:
         """Reduce a long outer dimension in part. Inductor would walk each column to its end,

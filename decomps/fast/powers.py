@@ -41,8 +41,10 @@ def _by_products(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:
     if exponent % 1 == 0:
         return product_power(x, exponent, dtype)
     # Unlike sqrt, C's pow takes -0 and -inf as it takes 0 and inf.
-    limit = math.inf if exponent > 0 else 0
-    return where(x == -math.inf, limit, prims.abs(product_power(x, exponent, dtype)))
+    if exponent > 0:
+        return where(x == -math.inf, math.inf, prims.abs(product_power(x, exponent, dtype)))
+    magnitude = product_power(prims.abs(x), exponent, dtype)
+    return where(all_of(x < 0, x > -math.inf), math.nan, magnitude)
 
 
 def _gradient_by_products(

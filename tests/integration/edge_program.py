@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -30,6 +31,11 @@ ROWS = [
     [NAN, 0, INF],
     [INF, 0, NAN],
 ]
+
+ON_2_11 = torch.__version__.startswith("2.11.")
+POW_SPECIALIZES = pytest.mark.xfail(
+    ON_2_11, reason="Before any decomposition, torch's shape function compares pow's number."
+)
 
 
 class Case(NamedTuple):

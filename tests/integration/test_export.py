@@ -5,6 +5,8 @@ import torch
 from edge_program import (
     CASES,
     INF,
+    ON_2_11,
+    POW_SPECIALIZES,
     Function,
     RefProgram,
     StockProgram,
@@ -71,9 +73,17 @@ def test_data_dependent_sizes_down_to_none():
         return (
             refs.logsumexp(kept, 0),
             kept.softmax(0),
-            kept.log_softmax(0),
+            refs.log_softmax(kept, 0),
             kept.clamp(1, 2) ** 1.3,
         )
+
+    assert_follows_eager(exported(function), function)
+
+
+@pytest.mark.xfail(ON_2_11, reason="torch's shape function asserts that the row is not empty.")
+def test_torchs_log_softmax_at_a_data_dependent_size():
+    def function(x):
+        return x[x > 0].log_softmax(0)
 
     assert_follows_eager(exported(function), function)
 
@@ -87,21 +97,35 @@ def test_a_scan_of_data_dependent_length():
     assert_follows_eager(exported(function), function)
 
 
-def test_registering_lets_torchs_logsumexp_export_at_a_data_dependent_size():
-    def function(x):
-        return x[x > 0].logsumexp(0)
+def powers_of_the_size(x):
+    size = x.shape[0]
+    return x**size, x.abs() ** (1 / size), x.long() ** size
 
-    with decomps.register("logsumexp"):
+
+def powers_of_an_element(x):
+    return x.abs() ** x[0].item(), x[0].item() ** x
+
+
+def test_registering_replaces_torchs_shape_functions():
+    def function(x):
+        kept, powers = x[x > 0], (*powers_of_the_size(x), *powers_of_an_element(x))
+        return kept.logsumexp(0), kept.log_softmax(0), *powers
+
+    with decomps.register(["logsumexp", "log_softmax", "pow"]):
         program = exported(function)
     assert_follows_eager(program, function)
 
 
-def test_symbolic_bounds_and_exponents():
+def test_symbolic_bounds():
     def function(x):
-        size, value = x.shape[0], x[0].item()
-        from_size = x.clamp(max=size), x**size, x.abs() ** (1 / size), x.long() ** size
-        return *from_size, x.clamp(min=value), x.abs() ** value, value**x
+        return x.clamp(max=x.shape[0]), x.clamp(min=x[0].item())
 
+    assert_follows_eager(exported(function), function)
+
+
+@POW_SPECIALIZES
+@pytest.mark.parametrize("function", [powers_of_the_size, powers_of_an_element])
+def test_symbolic_bases_and_exponents(function):
     assert_follows_eager(exported(function), function)
 
 
