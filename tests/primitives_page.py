@@ -135,7 +135,9 @@ def trace():
             dtypes = {getattr(x, "dtype", x) for x in args if _has_dtype(x)}
             is_float32 = dtypes == {torch.float32} and complex not in map(type, args)
             # ATEN refuses a bound beyond the dtype's range.
-            fits = not any(type(x) in (int, float) and 127 < abs(x) < inf for x in args)
+            lowest = 0 if torch.uint8 in dtypes else -127
+            numbers = [x for x in args if type(x) in (int, float) and abs(x) < inf]
+            fits = not any(x < lowest or x > 127 for x in numbers)
             for table in (stable, min_norm, installed if fits else {}):
                 if overload in table:
                     with float32 if is_float32 else everything:

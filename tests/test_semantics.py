@@ -273,12 +273,15 @@ def test_the_sign_of_a_tied_zero_is_the_same_at_any_length(length, semantics):
         assert_same(refs.minimum(a, b, semantics=semantics), -zeros)
 
 
-def test_hardtanh_limits_saturate_under_stable_alone():
+def test_hardtanh_limits_saturate_under_stable_and_under_aten_from_2_16():
     x = t([0, 9, 200], dtype=torch.uint8)
     assert_same(refs.hardtanh(x, -1, inf), x)
     for limits in ((-1, 5), (0, 500), (0, inf)):
-        with pytest.raises(RuntimeError):
-            refs.hardtanh(x, *limits, semantics=refs.ATEN)
+        if torch.__version__ >= "2.16.0a0" and inf not in limits:
+            assert_same(refs.hardtanh(x, *limits, semantics=refs.ATEN), x.clamp(*limits))
+        else:
+            with pytest.raises(RuntimeError):
+                refs.hardtanh(x, *limits, semantics=refs.ATEN)
 
 
 def test_unusual_parameters():
