@@ -92,7 +92,7 @@ def beyond_reverse_mode() -> bool:
 @uses_private_api
 def may_be_differentiated(*tensors: Tensor) -> bool:
     """False only in eager code that no derivative can reach. A traced graph may train later."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or beyond_reverse_mode():  # type: ignore[attr-defined]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or beyond_reverse_mode():  # type: ignore[attr-defined, no-untyped-call]
         return True
     if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
         return True
