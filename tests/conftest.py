@@ -1,3 +1,5 @@
+import gc
+import os
 import sys
 
 import pytest
@@ -5,11 +7,21 @@ import torch
 
 from primrefs import refs
 
+# These save time alone: no pool of compile workers, no trial build in each process that compiles,
+# and fewer walks over torch's million objects.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+gc.set_threshold(100_000)
+
+LONG = ("integration", "test_third_party", "test_stress", "test_routes", "test_watch_command")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, one worker takes all the tests that share a module's fixtures."""
     if config.pluginmanager.hasplugin("xdist"):
+        # Short tests come last, so that the workers end together.
+        items.sort(key=lambda item: not any(name in item.nodeid for name in LONG))
         for item in items:
             definitions = item._fixtureinfo.name2fixturedefs.values()
             if any(found[-1].scope == "module" for found in definitions):
