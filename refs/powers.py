@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import promotion
+from . import prims, promotion
 from .autocasting import autocast
 from .elementwise import Call, elementwise
 from .internals import may_be_differentiated, require
@@ -52,10 +52,19 @@ def real_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
     if call.literal(1) is None and may_be_differentiated(x, y):
         magnitude = _with_slope_at_origin(_with_slope_in_y(magnitude, base, y, limit), base, y)
 
-    whole = floor(y) == y
-    odd = all_of(whole, floor(y * 0.5) * 2 < y)
-    sign = where(all_of(negative, odd), -1, constant(1, x))
-    return magnitude * where(all_of(x < 0, none_of(isinf(x), whole)), math.nan, sign)
+    sign = where(all_of(negative, is_odd(y)), -1, constant(1, x))
+    return magnitude * where(is_undefined(x, y), math.nan, sign)
+
+
+def is_odd(y: Tensor) -> Tensor:
+    # The fraction of a negative number can round: just above -1, to exactly one half.
+    half = prims.abs(y) * 0.5
+    return half - floor(half) == 0.5
+
+
+def is_undefined(x: Tensor, y: Tensor) -> Tensor:
+    """A finite negative base has no real power but the whole ones."""
+    return all_of(x < 0, x > -math.inf, none_of(floor(y) == y))
 
 
 def _check(call: Call) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...refs import powers, prims
 from ...refs.elementwise import Call
-from ...refs.prims import all_of, any_of, exp, floor, isfinite, log, none_of, signbit, where
+from ...refs.prims import all_of, any_of, exp, isfinite, log, none_of, signbit, where
 from ...refs.semantics import Formula
 from ..pow_lowering import has_product_form, lowered_kernel, product_power
 from .form import Form, Traced
@@ -57,23 +57,14 @@ def _gradient_by_products(
     return where(flat, 0, upstream * slope)
 
 
-def _is_odd(y: Tensor) -> Tensor:
-    half = y * 0.5
-    return half - floor(half) == 0.5
-
-
-def _is_undefined(x: Tensor, y: Tensor) -> Tensor:
-    return all_of(x < 0, x > -math.inf, floor(y) != y)
-
-
 def _in_primitives(call: Call, x: Tensor, y: Tensor) -> Tensor:
     if call.dtype == torch.float64:
         return powers.real_power(call, x, y, lowered_kernel)
     # exp and log find every limit but those of 0 * inf.
     base = prims.abs(x)
     magnitude = where(any_of(y == 0, base == 1), 1, lowered_kernel(call, base, y))
-    signed = where(all_of(signbit(x), _is_odd(y)), -magnitude, magnitude)
-    return where(_is_undefined(x, y), math.nan, signed)
+    signed = where(all_of(signbit(x), powers.is_odd(y)), -magnitude, magnitude)
+    return where(powers.is_undefined(x, y), math.nan, signed)
 
 
 def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
@@ -85,7 +76,7 @@ def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Te
     # x ** (y - 1) is the result over x, unless the result has left the normal range. There it is
     # an exponential, at a fraction of the cost of a second pow.
     extreme = where(y == 1, 1, exp((y - 1) * logarithm))
-    extreme = where(all_of(signbit(x), none_of(_is_odd(y))), -extreme, extreme)
+    extreme = where(all_of(signbit(x), none_of(powers.is_odd(y))), -extreme, extreme)
     lost = any_of(y == 1, size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
     slope = y * where(lost, extreme, value / x)
     return [

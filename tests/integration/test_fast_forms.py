@@ -84,6 +84,20 @@ def test_every_tie_rule(preset, tie):
         assert_same_results(got[name], wanted)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_neighbours_of_an_odd_exponent_are_not_odd(dtype):
+    whole = torch.tensor([-3, -2, -1, 1, 2, 3, 2 / torch.finfo(dtype).eps], dtype=dtype)
+    y = torch.cat([whole, whole.nextafter(whole * 0), whole.nextafter(whole * 2)])
+    x, y = torch.cartesian_prod(torch.tensor([-0.0, -math.inf, -1], dtype=dtype), y).T
+    x = x.clone().requires_grad_()
+    got, wanted = portable(torch.pow)(x, y), refs.pow(x, y)
+    assert_same(got, torch.pow(x, y))
+    assert_same(wanted, torch.pow(x, y))
+    slopes = [torch.autograd.grad(power.sum(), x)[0] for power in (got, wanted)]
+    stated = ~wanted.isnan()
+    assert_same(slopes[0][stated], slopes[1][stated], signed_zeros=False)
+
+
 def test_an_operand_or_a_result_may_be_overwritten():
     def function(x):
         copy = x * 1
