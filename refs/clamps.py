@@ -11,7 +11,7 @@ from torch import Tensor
 from . import probe, promotion
 from .arguments import as_real_number, require_tensor
 from .elementwise import Call, elementwise
-from .internals import is_symbolic, known, may_be_differentiated, require
+from .internals import holds, is_symbolic, may_be_differentiated, require
 from .prims import any_of, isnan, where
 from .promotion import BOOL, FLOATS, INTEGERS, Operand
 from .semantics import STABLE, Semantics, require_semantics
@@ -213,7 +213,7 @@ def hardtanh(
     semantics: Semantics = STABLE,
 ) -> Tensor:
     """`input` clamped to two numbers, in its own dtype. The gradient at both corners is 0."""
-    if known(as_real_number("hardtanh", min_val) > as_real_number("hardtanh", max_val)):
+    if holds(as_real_number("hardtanh", min_val) > as_real_number("hardtanh", max_val)):
         raise ValueError("hardtanh(): min_val cannot be greater than max_val")
     variant = hardtanh_ if inplace else unchecked_hardtanh
     return variant(input, min_val, max_val, semantics=semantics)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ROOT, each_spec, inf, nan, of_tensors
+from torch._dynamo.testing import CompileCounter
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -164,6 +165,16 @@ def test_every_ref_traces_under_dynamo_with_dynamic_shapes(spec):
     function, tensors = of_tensors(spec.op, args, semantics=refs.ATEN)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
     torch.testing.assert_close(compiled(*tensors), function(*tensors), check_stride=True)
+
+
+def test_compiled_hardtanh_refuses_limits_that_come_to_cross():
+    counter = CompileCounter()
+    compiled = torch.compile(lambda x, low: refs.hardtanh(x, low, 4.0), backend=counter)
+    for low in (0.5, 1.5, 2.5, 3.5):
+        assert compiled(torch.zeros(1), low).item() == low
+    assert counter.frame_count == 2
+    with pytest.raises(ValueError, match="min_val cannot be greater"):
+        compiled(torch.zeros(1), 4.5)
 
 
 def test_the_order_of_dimensions_is_that_of_the_kernels():
