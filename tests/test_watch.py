@@ -1,7 +1,6 @@
-"""What `tools.watch` reports, what it leaves alone, and what it leaves unchanged."""
+"""What `tools.watch` reports, and what it leaves alone."""
 
 import dataclasses
-import gc
 import inspect
 import itertools
 import json
@@ -15,44 +14,15 @@ from support import ROOT, inf, leaf, nan
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from watch_support import each_cured_edge, example, met, watched
 
 from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
-from primrefs.opinfos.spec import build_args
 from primrefs.tools import watch
-from primrefs.tools.watching.conditions import count_elements
 
 TIE, EMPTY = "the input is on its bound", "the row is all -inf"
 ROOT_OF_ZERO = "the base is 0 and the exponent between 0 and 1"
-CURED = [(spec, edge) for spec in SPECS.values() for edge in spec.edges if edge.cure]
-each_cured_edge = pytest.mark.parametrize(
-    ("spec", "edge"), CURED, ids=[f"{spec.name}: {edge.name}" for spec, edge in CURED]
-)
-
-
-def watched(function, *args):
-    with watch() as report:
-        function(*args)
-    return report
-
-
-def met(function, *args):
-    report = watched(function, *args)
-    assert report.not_watched == []
-    return [(finding.op, finding.edge) for finding in report.findings]
-
-
-def example(edge, tracked, device="cpu"):
-    args = build_args(edge.example, edge.dtype, device)
-    if edge.before_promotion:
-        # As a number, torch 2.16 refuses the bound of clamp_max. As a tensor, it always wraps.
-        args = tuple(map(torch.as_tensor, args))
-    for position, x in enumerate(args):
-        if position in tracked and torch.is_tensor(x) and x.is_floating_point():
-            x.requires_grad_()
-    return args
 
 
 @each_cured_edge
@@ -299,25 +269,6 @@ def test_the_report_comes_after_an_exception_with_live_answers(capsys):
 
 
 @pytest.mark.parametrize(
-    "call",
-    [
-        lambda: leaf([0, 1]).clamp(torch.zeros(3)),
-        lambda: leaf([0, 1]).clamp_(0, 1),
-        lambda: leaf([-inf]).softmax(2),
-        lambda: torch.tensor([1], dtype=torch.int8).clamp(500, 600),
-        lambda: torch.tensor([1]).softmax(0),
-    ],
-)
-def test_a_bad_call_raises_torchs_own_error_and_counts_for_nothing(call):
-    with pytest.raises((RuntimeError, IndexError)) as plain:
-        call()
-    with watch() as report, pytest.raises(plain.type) as seen:
-        call()
-    assert (seen.type, str(seen.value)) == (plain.type, str(plain.value))
-    assert (report.findings, report.not_watched) == ([], [])
-
-
-@pytest.mark.parametrize(
     ("name", "guilty", "cured"),
     [
         (
@@ -341,118 +292,6 @@ def test_an_example_is_guilty_until_it_is_cured(name, guilty, cured):
     assert met(cured, program) == []
     with decomps.use(ops=[f.op for f in findings]):
         assert met(program["main"]) == []
-
-
-def train():
-    """A healthy loop. It returns all that it computed, and where it left the random stream."""
-    torch.manual_seed(0)
-    embed, head = nn.Embedding(11, 8), nn.Linear(8, 11)
-    layer, attention = nn.TransformerEncoderLayer(8, 2, 16), nn.MultiheadAttention(8, 2, 0.1)
-    model = nn.ModuleList([embed, layer, attention, head])
-    optimizer = torch.optim.AdamW(model.parameters())
-    causal = nn.Transformer.generate_square_subsequent_mask(5)
-    seen = []
-    for _ in range(3):
-        tokens = torch.randint(11, (6, 3))
-        x = layer(embed(tokens[:-1]), causal, is_causal=True)
-        x = F.dropout(F.relu(attention(x, x, x, attn_mask=causal)[0]))
-        x = x * (x.pow(2).mean(-1, keepdim=True) + 1e-6) ** -0.5
-        logits = head(F.normalize(x, dim=-1)).flatten(0, 1)
-        loss = F.cross_entropy(logits, tokens[1:].flatten()) + logits.logsumexp(-1).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        seen += [loss.detach(), *(p.grad for p in model.parameters())]
-    return [*seen, *model.parameters(), torch.get_rng_state()]
-
-
-def test_a_healthy_loop_is_unchanged_and_reports_nothing():
-    plain = train()
-    with watch() as report:
-        seen = train()
-    assert (report.findings, report.not_watched) == ([], [])
-    assert report.calls >= 3 * 6
-    torch.testing.assert_close(seen, plain, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("spec", dict.fromkeys(spec for spec, _ in CURED), ids=lambda s: s.name)
-def test_values_and_gradients_are_unchanged_on_every_sample(spec):
-    def outcomes():
-        for dtype in (torch.uint8, torch.float16, torch.float32):
-            for _, call in spec.calls("cpu", dtype) if dtype in spec.dtypes else ():
-                inputs = [x for x in call.args if torch.is_tensor(x) and x.is_floating_point()]
-                for x in inputs:
-                    x.requires_grad_()
-                try:
-                    y = spec.torch_op(*call.args, **call.kwargs)
-                    yield y, torch.tensor(y.stride())
-                    yield torch.autograd.grad(y.sum(), inputs) if inputs else ()
-                except RuntimeError as error:
-                    yield torch.tensor(list(str(error).encode()))
-
-    plain = list(outcomes())
-    with watch() as report:
-        seen = list(outcomes())
-    assert report.findings
-    assert report.not_watched == []
-    torch.testing.assert_close(seen, plain, rtol=0, atol=0, equal_nan=True)
-
-
-def meet_every_edge(device):
-    for spec, edge in CURED:
-        spec.torch_op(*example(edge, range(3), device))
-
-
-def test_memory_does_not_grow_with_the_steps():
-    def live_objects(steps):
-        for _ in range(steps):
-            meet_every_edge("cpu")
-        gc.collect()
-        return len(gc.get_objects())
-
-    with watch() as report:
-        early = live_objects(2)
-        late = live_objects(30)
-    assert {f.calls for f in report.findings} == {32}
-    assert late - early < 30  # Under one object a step, where a step makes dozens of calls.
-
-
-def test_no_value_is_read_on_the_host_until_the_end(monkeypatch):
-    def reads(function):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            function()
-        names = [event.name for event in profile.events()]
-        return sum(name in ("aten::_local_scalar_dense", "aten::nonzero") for name in names)
-
-    assert reads(torch.ones(()).item) == 1
-    plain = reads(lambda: meet_every_edge("cpu"))
-    # These two read a tensor without any op.
-    with watch() as report, monkeypatch.context() as patch:
-        for method in ("tolist", "numpy"):
-            patch.setattr(torch.Tensor, method, None)
-        assert reads(lambda: meet_every_edge("cpu")) == plain
-    assert (len(report.findings), report.not_watched) == (len(CURED), [])
-
-
-@each_cured_edge
-def test_an_edge_is_counted_on_a_device_that_holds_no_values(spec, edge):
-    ((_, count),) = count_elements(spec, example(edge, [], "meta"), [edge])
-    # Whether a number fits a dtype is settled on the host, where the number is.
-    assert count.device.type == ("cpu" if edge.before_promotion else "meta")
-
-
-def test_the_programs_modes_see_none_of_our_ops():
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            ops.append(op)
-            return op(*args, **(kwargs or {}))
-
-    x, ops = leaf([0, 1]), []
-    with watch() as report, torch.device("meta"), Recorder():
-        x.clamp(0, 1)
-    assert ops == [torch.ops.aten.clamp.default]
-    assert [f.elements for f in report.findings] == [2]
 
 
 def test_a_subclass_with_its_own_kernels_is_named_as_not_watched():
