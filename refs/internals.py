@@ -97,30 +97,3 @@ def may_be_differentiated(*tensors: Tensor) -> bool:
     if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
         return True
     return any(type(x) is not Tensor or x.requires_grad for x in tensors)
-
-
-def on_whole_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, dim: int) -> Tensor:
-    """`function(x, dim)`, of the same shape. A DTensor is gathered along `dim`, and run locally."""
-    if not hasattr(x, "placements"):
-        return function(x, dim)
-    from torch.distributed.tensor import DTensor, Replicate
-
-    assert isinstance(x, DTensor)
-    kept = [p if p.is_shard() and not p.is_shard(dim) else Replicate() for p in x.placements]
-    whole = x.redistribute(placements=kept).contiguous()
-    assert isinstance(whole, DTensor)
-    local = function(whole.to_local(), dim).contiguous()
-    return DTensor.from_local(local, x.device_mesh, kept, shape=x.shape, stride=whole.stride())
-
-
-def across_devices(reduced: Tensor) -> Tensor:
-    """Finish a DTensor's reduction now. Left pending, it costs a collective at every use."""
-    placements = getattr(reduced, "placements", ())
-    if not any(placement.is_partial() for placement in placements):
-        return reduced
-    from torch.distributed.tensor import DTensor, Replicate
-
-    assert isinstance(reduced, DTensor)
-    return reduced.redistribute(
-        placements=[Replicate() if p.is_partial() else p for p in placements]
-    )

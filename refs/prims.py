@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .internals import across_devices
+from .dtensors import across_devices, is_dtensor, replicated_beside, scattered_like
 
 _COMPUTE = (
     *("add", "sub", "mul", "div", "neg", "reciprocal", "abs", "floor"),
@@ -78,7 +78,7 @@ def has_bit(x: Tensor, bit: int) -> Tensor:
 def isnan(x: Tensor) -> Tensor:
     # Inductor vectorizes a comparison on CPU, and takes `isnan` and `isinf` an element at a time.
     # But in torch 2.11 a DTensor has no `!=` of two tensors.
-    return torch.isnan(x) if hasattr(x, "placements") else x != x
+    return torch.isnan(x) if is_dtensor(x) else x != x
 
 
 def isinf(x: Tensor) -> Tensor:
@@ -152,9 +152,8 @@ def first(x: Tensor, dim: int, count: int) -> Tensor:
 
 def positions(x: Tensor, dim: int) -> Tensor:
     """0, 1, 2, ... along the non-negative dimension `dim`, shaped to broadcast against `x`."""
-    return torch.arange(0, x.shape[dim], 1, device=x.device).view(
-        [x.shape[dim]] + [1] * (x.ndim - 1 - dim)
-    )
+    indices = torch.arange(0, x.shape[dim], 1, device=x.device)
+    return replicated_beside(indices.view([x.shape[dim]] + [1] * (x.ndim - 1 - dim)), x)
 
 
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -166,5 +165,7 @@ def uniform(like: Tensor, dtype: torch.dtype, generator: torch.Generator | None)
     """Draws from [0, 1]. Which of the two ends can occur depends on the generator."""
     if generator is None:
         # Naming the argument at all picks an overload that compilers do not take.
-        return torch.rand(like.shape, dtype=dtype, device=like.device)
-    return torch.rand(like.shape, dtype=dtype, device=like.device, generator=generator)
+        draws = torch.rand(like.shape, dtype=dtype, device=like.device)
+    else:
+        draws = torch.rand(like.shape, dtype=dtype, device=like.device, generator=generator)
+    return scattered_like(draws, like)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from . import prims
-from .internals import is_symbolic, known, on_whole_rows
+from .dtensors import on_whole_rows
+from .internals import is_symbolic, known
 from .prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
 from .promotion import COMPLEX, FLOATS
 from .rowwise import rowwise

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from edge_program import CASES, INF, RefProgram, make_inputs
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from primrefs import decomps, refs
 
@@ -22,6 +23,27 @@ VOCABULARY_OPS = {
     "logsumexp_under_use": lambda x: _under_use(torch.logsumexp, x),
     "log_softmax_under_use": lambda x: _under_use(torch.log_softmax, x),
 }
+
+
+HELPERS = {
+    "exponential_like": lambda x: x + refs.exponential_like(x),
+    "gumbel_like": lambda x: x + refs.gumbel_like(x),
+    "gumbel_softmax": refs.gumbel_softmax,
+    "hard_gumbel_softmax": lambda x: refs.gumbel_softmax(x, 0.5, hard=True),
+    "replace_grad": lambda x: refs.replace_grad(x, nan=1.0),
+    "zero_nan_grad": refs.zero_nan_grad,
+    "clip_grad": lambda x: refs.clip_grad(x, 2, 5),
+    "straight_through": lambda x: refs.straight_through(x.floor(), x),
+    "apply_where": lambda x: refs.apply_where(x > 0, torch.log, x),
+}
+
+
+def seeded(function, seed):
+    def run(x):
+        torch.manual_seed(seed)
+        return function(x)
+
+    return run
 
 
 def _under_use(op, x):
@@ -45,7 +67,7 @@ class Collectives(TorchDispatchMode):
             return NotImplemented
         name = op.overloadpacket.__name__
         if "c10d" in op.namespace and "wait" not in name and "wrap" not in name:
-            self.seen.append((name, args[0].numel()))
+            self.seen.append((name, sum(x.numel() for x in tree_leaves(args[0]))))
         return op(*args, **kwargs or {})
 
 
@@ -75,6 +97,7 @@ def main(rank, folder):
     report = {
         "edges": {name: measure(mesh, edge_function(name), make_inputs()[name]) for name in CASES},
         "vocabulary": {name: measure(mesh, op, [LOGITS]) for name, op in VOCABULARY_OPS.items()},
+        "helpers": {name: measure(mesh, seeded(f, rank), [LOGITS]) for name, f in HELPERS.items()},
     }
     torch.save(report, folder / f"{rank}.pt")
     dist.barrier()

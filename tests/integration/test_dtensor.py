@@ -7,7 +7,7 @@ import sys
 import dtensor_worker
 import pytest
 import torch
-from dtensor_worker import LOGITS, VOCABULARY_OPS, edge_function, upstream
+from dtensor_worker import HELPERS, LOGITS, VOCABULARY_OPS, edge_function, seeded, upstream
 from edge_program import CASES, LOOPBACK, assert_same, assert_same_results, make_inputs
 
 
@@ -73,3 +73,10 @@ def test_a_sharded_dimension_costs_one_number_a_row_and_no_gather(reports, name)
         assert measured["forward"] == [one_per_row] * 3
         assert set(measured["backward"]) == {one_per_row}
         assert len(measured["backward"]) <= 5
+
+
+@pytest.mark.parametrize("name", HELPERS)
+def test_helpers_act_as_on_one_device_with_the_noise_of_the_first_process(reports, name):
+    expected = on_one_device(seeded(HELPERS[name], 0), [LOGITS])
+    for report in reports:
+        assert_same_results(report["helpers"][name]["results"], expected)

@@ -1,0 +1,59 @@
+"""The few steps that a DTensor takes differently. Any other tensor passes through."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+def is_dtensor(x: Tensor) -> bool:
+    # The class is slow to import, and absent from builds without torch.distributed.
+    return hasattr(x, "placements")
+
+
+def on_whole_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, dim: int) -> Tensor:
+    """`function(x, dim)`, of the same shape. A DTensor is gathered along `dim`, and run locally."""
+    if not is_dtensor(x):
+        return function(x, dim)
+    from torch.distributed.tensor import DTensor, Replicate
+
+    assert isinstance(x, DTensor)
+    kept = [p if p.is_shard() and not p.is_shard(dim) else Replicate() for p in x.placements]
+    whole = x.redistribute(placements=kept).contiguous()
+    assert isinstance(whole, DTensor)
+    local = function(whole.to_local(), dim).contiguous()
+    return DTensor.from_local(local, x.device_mesh, kept, shape=x.shape, stride=whole.stride())
+
+
+def across_devices(reduced: Tensor) -> Tensor:
+    """Finish a DTensor's reduction now. Left pending, it costs a collective at every use."""
+    if not is_dtensor(reduced):
+        return reduced
+    from torch.distributed.tensor import DTensor, Replicate
+
+    assert isinstance(reduced, DTensor)
+    finished = tuple(Replicate() if p.is_partial() else p for p in reduced.placements)
+    return reduced if finished == reduced.placements else reduced.redistribute(placements=finished)
+
+
+def replicated_beside(plain: Tensor, x: Tensor) -> Tensor:
+    """A tensor that is the same in every process, made fit to meet `x`."""
+    if not is_dtensor(x):
+        return plain
+    from torch.distributed.tensor import DTensor
+
+    assert isinstance(x, DTensor)
+    return DTensor.from_local(plain, x.device_mesh)
+
+
+def scattered_like(plain: Tensor, x: Tensor) -> Tensor:
+    """The first process's `plain`, placed as `x` is.
+
+    Noise drawn shard by shard would repeat under equal seeds, and replicas would differ otherwise.
+    """
+    if not is_dtensor(x):
+        return plain
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+    assert isinstance(x, DTensor)
+    placements = [Replicate() if p.is_partial() else p for p in x.placements]
+    return distribute_tensor(plain, x.device_mesh, placements)
