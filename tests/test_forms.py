@@ -118,6 +118,19 @@ def test_out_behaves_as_atens(info, device):
             assert_same(ours, like.to(ours.dtype))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: refs.logsumexp(torch.ones(2, 3, dtype=torch.complex64), 1, out=torch.empty(2)),
+        lambda: refs.pow(1.0, torch.ones(2), out=torch.empty(2, dtype=torch.int8)),
+        lambda: refs.nan_to_num_(torch.tensor(1).expand(2)),
+    ],
+)
+def test_a_write_that_aten_lets_pass_by_a_shortcut_is_refused(call):
+    with pytest.raises(RuntimeError, match=r"can't be cast|more than one element"):
+        call()
+
+
 @each_op
 def test_a_value_does_not_depend_on_the_need_for_a_gradient(info, device):
     for args in calls(info, device, smooth=False):

@@ -2,12 +2,16 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from support import inf
 
 from primrefs import refs
+from primrefs.decomps.fast import FORMS
+from primrefs.decomps.fast.form import with_forms
+from primrefs.decomps.fast.kit import Kit
 from primrefs.opinfos.cases import Call
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.spec import build_args
@@ -18,6 +22,17 @@ from primrefs.tools.evaluation import Depth
 def test_a_share_of_the_cases(capsys):
     status = fuzz.main(["--cases", "1470"])
     assert status == 0, capsys.readouterr().out
+
+
+def test_the_fast_forms_pass_the_same_cases(monkeypatch, capsys):
+    forms = {formula: mock.Mock(wraps=form) for formula, form in FORMS.items()}
+    presets = {
+        name: with_forms(preset, forms=forms, kit=Kit, differentiable=True)
+        for name, preset in fuzz.PRESETS.items()
+    }
+    monkeypatch.setattr(fuzz, "PRESETS", presets)
+    assert fuzz.main(["--cases", "1050"]) == 0, capsys.readouterr().out
+    assert all(form.called for form in forms.values())
 
 
 def test_a_case_depends_on_its_seed_and_number_alone():
