@@ -36,8 +36,8 @@ def _logsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
 def _complex_logsumexp(x: Tensor, dims: list[int]) -> Tensor:
     maximum = frozen(row_maximum(prims.real(x), dims))
     shift = where(isinf(maximum), 0, maximum)
-    # Beside +inf a finite term counts for nothing, and its exponential could overflow.
-    outweighed = all_of(maximum == math.inf, isfinite(prims.real(x)), isfinite(prims.imag(x)))
+    # Beside +inf any other term counts for nothing, and its exponential could overflow.
+    outweighed = all_of(maximum == math.inf, prims.real(x) < math.inf, isfinite(prims.imag(x)))
     total = prims.sum(exp(where(outweighed, 0, x - shift)), dims)
     # The terms may all be 0, or cancel.
     return where(total == 0, -math.inf, log(where(total == 0, 1, total)) + shift)

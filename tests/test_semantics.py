@@ -177,6 +177,10 @@ class TestLogSums:
     def lse(self, semantics):
         return partial(refs.logsumexp, dim=0, semantics=semantics)
 
+    def test_a_masked_complex_term_beside_infinity_gets_no_gradient(self, lse):
+        x = leaf([complex(inf, -3), -inf, 1], dtype=torch.complex64)
+        assert torch.autograd.grad(lse(x).real, x)[0][1:].tolist() == [0, 0]
+
     def test_infinite_rows(self, lse):
         assert lse(t([-inf, -inf])) == -inf
         assert gradients(lse, [-inf, -inf]) == [[0, 0]]
