@@ -4,13 +4,14 @@ import functools
 
 import pytest
 import torch
-from support import each_spec
+from support import each_spec, inf, nan
 
 from primrefs.opinfos.cases import Call
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.regions import REGIONS
 from primrefs.opinfos.spec import build_args
 from primrefs.tools import check
+from primrefs.tools.error_profile import ErrorProfile
 from primrefs.tools.text import render
 
 
@@ -64,3 +65,14 @@ def test_samples_name_their_regions(spec):
     regions = {region for dtype in spec.dtypes for region, _ in spec.calls("cpu", dtype)}
     assert regions <= set(REGIONS)
     assert len(regions) >= 10
+
+
+def test_the_error_profile_keeps_the_worst_of_each_sign_and_magnitude():
+    profile, wide = ErrorProfile(), torch.finfo(torch.float64)
+    for pairs in (
+        [(1.0, 0.5), (1.01, 2), (-1.0, 1), (0.0, 9), (inf, 9), (nan, 9), (8.0, nan)],
+        [(1.02, 1), (-1.01, inf), (wide.max, 0), (-5e-324, 3)],
+        [(0.0, 1)],
+    ):
+        profile.add(*torch.tensor(pairs, dtype=torch.float64).T)
+    assert profile.points() == [(-1.01, inf), (-5e-324, 3), (1.01, 2), (wide.max, 0)]

@@ -15,6 +15,7 @@ from ..opinfos.draws import FLOATS, is_inexact
 from ..opinfos.expected import VALUE
 from ..opinfos.spec import OpSpec, build_args
 from .answers import edge_requests, show_gradients, show_value
+from .error_profile import ErrorProfile
 from .evaluation import Depth, Outcome, Request, evaluate
 from .judging import Judge, Mismatch, Verdict
 from .known import Accepted, Failure
@@ -112,7 +113,7 @@ class OpCheck:
 
         # A target that refuses every call has not thereby got the refusals right.
         covered = any(o for s, o in zip(samples, outcomes, strict=False) if not s.request.may_raise)
-        failed, known, profile = [], Counter[str](), _Profile()
+        failed, known, profile = [], Counter[str](), ErrorProfile()
         for (request, aten), outcome in zip(samples, outcomes, strict=False):
             if outcome is None or not covered:
                 cell.not_covered += 1
@@ -137,8 +138,10 @@ class OpCheck:
             if request.case is not None and request.case.dtype == dtype:
                 for kind, error in verdict.worst.items():
                     cell.worst_ulp[kind] = max(cell.worst_ulp.get(kind, 0.0), _short(error))
-                profile.add(request, verdict)
-        cell.known, cell.profile = dict(known), profile.points()
+                if dtype in FLOATS and verdict.value_errors is not None:
+                    profile.add(request.case.abscissa(), verdict.value_errors)
+        cell.known = dict(known)
+        cell.profile = [[x, _short(error)] for x, error in profile.points()]
         result.cells.append(cell)
 
         for (edge, probe), outcome in zip(probes.items(), outcomes[len(samples) :], strict=True):
@@ -249,25 +252,3 @@ def _awkwardness(failure: Failed) -> tuple[bool, int]:
 def _short(number: float) -> float:
     """Three digits of an error. It stops at 1e18, since JSON has no inf."""
     return float(f"{min(number, 1e18):.3g}")
-
-
-class _Profile:
-    """The worst error of the value for each sign and order of magnitude of the input."""
-
-    def __init__(self) -> None:
-        self._worst: dict[tuple[bool, int], tuple[float, float]] = {}
-
-    def add(self, request: Request, verdict: Verdict) -> None:
-        case, errors = request.case, verdict.value_errors
-        if case is None or errors is None or case.dtype not in FLOATS:
-            return
-        for x, error in zip(
-            case.abscissa().flatten().tolist(), errors.flatten().tolist(), strict=True
-        ):
-            if math.isfinite(x) and x != 0 and not math.isnan(error):
-                exponent = math.log2(abs(x))
-                key = (x < 0, round(math.copysign(math.log2(1 + abs(exponent)) * 3, exponent)))
-                self._worst[key] = max(self._worst.get(key, (0.0, x)), (error, x))
-
-    def points(self) -> list[list[float]]:
-        return sorted([x, _short(error)] for error, x in self._worst.values())
