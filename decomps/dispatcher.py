@@ -140,8 +140,11 @@ class EagerHooks:
                 unused = self._users == 0 and threading.active_count() == 1
                 if unused and self._removals < self._MOST_REMOVALS:
                     self._removals += 1
-                    while self._libraries:
-                        _uninstall(*self._libraries.popitem())
+                    self._remove_all()
+
+    def _remove_all(self) -> None:
+        while self._libraries:
+            _uninstall(*self._libraries.popitem())
 
     @uses_private_api
     def _install(self, op: OpOverload) -> torch.library.Library:

@@ -11,6 +11,7 @@ from primrefs import refs
 # and fewer walks over torch's million objects.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
 gc.set_threshold(100_000)
 
 LONG = ("integration", "test_third_party", "test_stress", "test_routes", "test_watch_command")
@@ -53,3 +54,13 @@ def _nothing_compiled_yet():
     """watch reports that earlier compiled code is out of its sight, also an earlier test's."""
     if "torch._dynamo.utils" in sys.modules:
         sys.modules["torch._dynamo.utils"].counters.clear()
+
+
+@pytest.fixture(autouse=True)
+def _stock_dispatcher():
+    """`use` leaves its hooks in while other threads live, and they would slow every later test."""
+    if "primrefs.decomps.eager" in sys.modules:
+        hooks = sys.modules["primrefs.decomps.eager"]._hooks
+        assert hooks._users == 0, "an earlier test left a block open"
+        hooks._remove_all()
+        hooks._removals = 0
