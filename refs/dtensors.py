@@ -57,3 +57,22 @@ def scattered_like(plain: Tensor, x: Tensor) -> Tensor:
     assert isinstance(x, DTensor)
     placements = [Replicate() if p.is_partial() else p for p in x.placements]
     return distribute_tensor(plain, x.device_mesh, placements)
+
+
+def pick_by_shard(pick: Callable[[Tensor, Tensor], Tensor], x: Tensor, eligible: Tensor) -> Tensor:
+    """`pick(x, eligible)`, one eligible element. Each process offers one of its own shard."""
+    if not is_dtensor(eligible):
+        return pick(x, eligible)
+    from torch.distributed.tensor import DTensor, Shard
+
+    eligible = across_devices(eligible)
+    x = x if is_dtensor(x) else replicated_beside(x, eligible)
+    assert isinstance(x, DTensor)
+    assert isinstance(eligible, DTensor)
+    mesh, here = eligible.device_mesh, eligible.to_local()
+    offer = pick(x.redistribute(placements=eligible.placements).to_local(), here)
+    offers, valid = (
+        DTensor.from_local(one.view(1), mesh, [Shard(0)] * mesh.ndim).full_tensor()
+        for one in (offer, here.any())
+    )
+    return replicated_beside(pick(offers, valid), eligible)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import prims, promotion
 from .arguments import as_real_number, require_dtype, require_tensor
+from .dtensors import pick_by_shard
 from .internals import beyond_reverse_mode, is_exporting
 from .prims import cast, floor, frozen, isfinite, where
 from .promotion import COMPLEX, FLOATS
@@ -139,8 +140,12 @@ def apply_where(
 def _with_stand_ins(used: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.ndim == 0 and promotion.kind(x.dtype) == promotion.kind(dtype):
         x = cast(x, dtype)  # once it has dimensions, it would win the promotion that it loses now
-    # One more element at the end serves when none is used, or there is none at all.
-    candidates = torch.nn.functional.pad(frozen(x).expand(used.shape).flatten(), (0, 1), value=1)
-    usable = torch.nn.functional.pad(cast(used, torch.uint8).flatten(), (0, 1), value=1)
-    stand_in = candidates.gather(0, usable.argmax(0, keepdim=True)).squeeze(0)
+    stand_in = pick_by_shard(_first_used, frozen(x).expand(used.shape), used)
     return where(used, x, stand_in)
+
+
+def _first_used(x: Tensor, used: Tensor) -> Tensor:
+    # One more element at the end serves when none is used, or there is none at all.
+    candidates = torch.nn.functional.pad(x.flatten(), (0, 1), value=1)
+    usable = torch.nn.functional.pad(cast(used, torch.uint8).flatten(), (0, 1), value=1)
+    return candidates.gather(0, usable.argmax(0, keepdim=True)).squeeze(0)

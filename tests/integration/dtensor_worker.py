@@ -35,7 +35,14 @@ HELPERS = {
     "clip_grad": lambda x: refs.clip_grad(x, 2, 5),
     "straight_through": lambda x: refs.straight_through(x.floor(), x),
     "apply_where": lambda x: refs.apply_where(x > 0, torch.log, x),
+    "apply_where_with_a_closure": lambda x: _weighted_log(x),
 }
+
+
+def _weighted_log(x):
+    """The first process uses no element, and a stand-in of 1 would give `weight` a NaN gradient."""
+    weight = torch.where(x > 0, x, 0).sum()
+    return refs.apply_where(x > 1, lambda p, one: weight * (p - one).log(), x, torch.tensor(1.0))
 
 
 def seeded(function, seed):

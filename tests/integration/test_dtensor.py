@@ -80,3 +80,8 @@ def test_helpers_act_as_on_one_device_with_the_noise_of_the_first_process(report
     expected = on_one_device(seeded(HELPERS[name], 0), [LOGITS])
     for report in reports:
         assert_same_results(report["helpers"][name]["results"], expected)
+
+
+def test_apply_where_sends_one_element_and_one_flag(reports):
+    measured = reports[0]["helpers"]["apply_where"]
+    assert [size for _, size in measured["forward"] + measured["backward"]] == [1, 1]
