@@ -1,8 +1,10 @@
 """The few steps that a DTensor takes differently. Any other tensor passes through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
+
+from .internals import is_symbolic
 
 
 def is_dtensor(x: Tensor) -> bool:
@@ -22,6 +24,36 @@ def on_whole_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, dim: int
     assert isinstance(whole, DTensor)
     local = function(whole.to_local(), dim).contiguous()
     return DTensor.from_local(local, x.device_mesh, kept, shape=x.shape, stride=whole.stride())
+
+
+def without_empty_shards(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """`x`, gathered along any of `dims` that leaves a process nothing, as 5 over 4 processes does.
+
+    That process would raise for the maximum of no elements, and the others would wait for it.
+    """
+    if not is_dtensor(x):
+        return x
+    from torch.distributed.tensor import DTensor, Replicate
+
+    assert isinstance(x, DTensor)
+    placements = list(x.placements)
+    for dim in dims:
+        if is_symbolic(x.shape[dim]):
+            continue  # a symbolic length is never compared, and `row_maximum` has padded it
+        lengths = {x.shape[dim]}
+        for axis, placement in enumerate(x.placements):
+            if placement.is_shard(dim):
+                count = x.device_mesh.size(axis)
+                lengths = {part for length in lengths for part in _shard_lengths(length, count)}
+        if 0 in lengths:
+            placements = [Replicate() if p.is_shard(dim) else p for p in placements]
+    return x if tuple(placements) == x.placements else x.redistribute(placements=placements)
+
+
+def _shard_lengths(length: int, count: int) -> list[int]:
+    """As `torch.chunk` cuts: all are full but for the last few."""
+    full = -(-length // count)
+    return [max(0, min(full, length - full * index)) for index in range(count)]
 
 
 def across_devices(reduced: Tensor) -> Tensor:

@@ -11,7 +11,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .dtensors import across_devices, is_dtensor, replicated_beside, scattered_like
+from .dtensors import (
+    across_devices,
+    is_dtensor,
+    replicated_beside,
+    scattered_like,
+    without_empty_shards,
+)
 
 _COMPUTE = (
     *("add", "sub", "mul", "div", "neg", "reciprocal", "abs", "floor"),
@@ -136,7 +142,9 @@ def sum(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 def amax(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The maximum over `dims`, which are kept with length 1. Ties share the gradient equally."""
-    return across_devices(torch.amax(x, list(dims), keepdim=True)) if x.ndim else x
+    if x.ndim == 0:
+        return x
+    return across_devices(torch.amax(without_empty_shards(x, dims), list(dims), keepdim=True))
 
 
 def pad(x: Tensor, dim: int, before: int, value: float) -> Tensor:

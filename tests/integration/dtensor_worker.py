@@ -15,6 +15,7 @@ from primrefs import decomps, refs
 
 # Three tokens over six words. The first process holds nothing but -inf, and the last row is masked.
 LOGITS = torch.tensor([[-INF] * 3 + row for row in ([1, 2, 2], [-INF, 0, -20], [-INF] * 3)])
+ONE_WORD = LOGITS[:, -1:].clone()  # the second process holds nothing
 
 VOCABULARY_OPS = {
     "logsumexp": lambda x: refs.logsumexp(x, 1),
@@ -104,6 +105,7 @@ def main(rank, folder):
     report = {
         "edges": {name: measure(mesh, edge_function(name), make_inputs()[name]) for name in CASES},
         "vocabulary": {name: measure(mesh, op, [LOGITS]) for name, op in VOCABULARY_OPS.items()},
+        "one_word": {name: measure(mesh, op, [ONE_WORD]) for name, op in VOCABULARY_OPS.items()},
         "helpers": {name: measure(mesh, seeded(f, rank), [LOGITS]) for name, f in HELPERS.items()},
     }
     torch.save(report, folder / f"{rank}.pt")

@@ -7,7 +7,15 @@ import sys
 import dtensor_worker
 import pytest
 import torch
-from dtensor_worker import HELPERS, LOGITS, VOCABULARY_OPS, edge_function, seeded, upstream
+from dtensor_worker import (
+    HELPERS,
+    LOGITS,
+    ONE_WORD,
+    VOCABULARY_OPS,
+    edge_function,
+    seeded,
+    upstream,
+)
 from edge_program import CASES, LOOPBACK, assert_same, assert_same_results, make_inputs
 
 
@@ -63,6 +71,13 @@ def test_a_shard_of_minus_infinity(reports, name):
     assert expected[1].isfinite().all()
     for report in reports:
         assert_same_results(report["vocabulary"][name]["results"], expected)
+
+
+@pytest.mark.parametrize("name", VOCABULARY_OPS)
+def test_an_empty_shard(reports, name):
+    expected = on_one_device(VOCABULARY_OPS[name], [ONE_WORD])
+    for report in reports:
+        assert_same_results(report["one_word"][name]["results"], expected)
 
 
 @pytest.mark.parametrize("name", VOCABULARY_OPS)
