@@ -1,10 +1,12 @@
 """The few steps that a DTensor takes differently. Any other tensor passes through."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from .internals import is_symbolic
+from .internals import beyond_reverse_mode, is_symbolic
 
 
 def is_dtensor(x: Tensor) -> bool:
@@ -26,13 +28,43 @@ def on_whole_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, dim: int
     return DTensor.from_local(local, x.device_mesh, kept, shape=x.shape, stride=whole.stride())
 
 
-def without_empty_shards(x: Tensor, dims: Sequence[int]) -> Tensor:
+def maximum_across_devices(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """The maximum over `dims`, which are kept with length 1."""
+    if is_dtensor(x):
+        x = _without_empty_shards(x, dims)
+        if x.requires_grad and torch.is_grad_enabled() and not beyond_reverse_mode():
+            maximum: Tensor = _SharedMaximum.apply(x, list(dims))  # type: ignore[no-untyped-call]
+            return maximum
+    return across_devices(torch.amax(x, list(dims), keepdim=True))
+
+
+class _SharedMaximum(torch.autograd.Function):
+    """`amax`, with its ties counted in the forward pass.
+
+    torch counts them in the backward, by a collective that a compiler is free to move. Processes
+    with uneven shards then put it in different passes, and wait for each other forever.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dims: list[int]) -> Tensor:
+        maximum = across_devices(torch.amax(x, dims, keepdim=True))
+        is_maximum = x == maximum
+        ties = across_devices(torch.sum(is_maximum, dims, keepdim=True))
+        ctx.save_for_backward(is_maximum, ties)
+        # No count is negative, but a result that needs the count holds it in this pass.
+        return torch.where(ties < 0, 0, maximum)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        is_maximum, ties = ctx.saved_tensors
+        return torch.where(is_maximum, across_devices(gradient) / ties, 0), None
+
+
+def _without_empty_shards(x: Tensor, dims: Sequence[int]) -> Tensor:
     """`x`, gathered along any of `dims` that leaves a process nothing, as 5 over 4 processes does.
 
     That process would raise for the maximum of no elements, and the others would wait for it.
     """
-    if not is_dtensor(x):
-        return x
     from torch.distributed.tensor import DTensor, Replicate
 
     assert isinstance(x, DTensor)

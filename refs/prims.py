@@ -14,9 +14,9 @@ from torch import Tensor
 from .dtensors import (
     across_devices,
     is_dtensor,
+    maximum_across_devices,
     replicated_beside,
     scattered_like,
-    without_empty_shards,
 )
 
 _COMPUTE = (
@@ -142,9 +142,7 @@ def sum(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 def amax(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The maximum over `dims`, which are kept with length 1. Ties share the gradient equally."""
-    if x.ndim == 0:
-        return x
-    return across_devices(torch.amax(without_empty_shards(x, dims), list(dims), keepdim=True))
+    return maximum_across_devices(x, dims) if x.ndim else x
 
 
 def pad(x: Tensor, dim: int, before: int, value: float) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from edge_program import CASES, INF, RefProgram, make_inputs
+from torch._ops import OpOverload
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,6 +16,7 @@ from primrefs import decomps, refs
 
 # Three tokens over six words. The first process holds nothing but -inf, and the last row is masked.
 LOGITS = torch.tensor([[-INF] * 3 + row for row in ([1, 2, 2], [-INF, 0, -20], [-INF] * 3)])
+UNEVEN = LOGITS[:2, 1:].clone()
 ONE_WORD = LOGITS[:, -1:].clone()  # the second process holds nothing
 
 VOCABULARY_OPS = {
@@ -63,6 +65,10 @@ def upstream(result):
     return torch.arange(1.0, result.numel() + 1).view(result.shape)
 
 
+def is_collective(op):
+    return "c10d" in op.namespace and "wait" not in op.__name__ and "wrap" not in op.__name__
+
+
 class Collectives(TorchDispatchMode):
     """Lists each collective by name, with the number of elements that this process sends."""
 
@@ -73,9 +79,9 @@ class Collectives(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
-        name = op.overloadpacket.__name__
-        if "c10d" in op.namespace and "wait" not in name and "wrap" not in name:
-            self.seen.append((name, sum(x.numel() for x in tree_leaves(args[0]))))
+        if is_collective(op):
+            size = sum(x.numel() for x in tree_leaves(args[0]))
+            self.seen.append((op.overloadpacket.__name__, size))
         return op(*args, **kwargs or {})
 
 
@@ -93,6 +99,31 @@ def measure(mesh, function, operands):
     }
 
 
+def uneven_loss(x):
+    return x.logsumexp(1, keepdim=True) + x.log_softmax(1)
+
+
+def measure_compiled(mesh):
+    """On shards of 3 and 2 words. For each graph, whether each collective needs a gradient."""
+    graphs = []
+
+    def compiler(graph, example_inputs):
+        fed, collectives = set(), []
+        for node in graph.graph.nodes:
+            if node.name.startswith("tangents") or fed.intersection(node.all_input_nodes):
+                fed.add(node)
+            if isinstance(node.target, OpOverload) and is_collective(node.target):
+                collectives.append(node in fed)
+        graphs.append(collectives)
+        return graph
+
+    backend = decomps.backend(compiler, semantics=refs.STABLE)
+    x = distribute_tensor(UNEVEN, mesh, [Shard(1)]).requires_grad_()
+    result = torch.compile(uneven_loss, backend=backend, fullgraph=True)(x).full_tensor()
+    result.backward(upstream(result))
+    return {"results": [result.detach(), x.grad.full_tensor()], "graphs": graphs}
+
+
 def edge_function(name):
     return lambda *operands: RefProgram(refs.STABLE)({name: operands})[name]
 
@@ -106,6 +137,7 @@ def main(rank, folder):
         "edges": {name: measure(mesh, edge_function(name), make_inputs()[name]) for name in CASES},
         "vocabulary": {name: measure(mesh, op, [LOGITS]) for name, op in VOCABULARY_OPS.items()},
         "one_word": {name: measure(mesh, op, [ONE_WORD]) for name, op in VOCABULARY_OPS.items()},
+        "compiled": measure_compiled(mesh),
         "helpers": {name: measure(mesh, seeded(f, rank), [LOGITS]) for name, f in HELPERS.items()},
     }
     torch.save(report, folder / f"{rank}.pt")

@@ -11,12 +11,16 @@ from dtensor_worker import (
     HELPERS,
     LOGITS,
     ONE_WORD,
+    UNEVEN,
     VOCABULARY_OPS,
     edge_function,
     seeded,
+    uneven_loss,
     upstream,
 )
 from edge_program import CASES, LOOPBACK, assert_same, assert_same_results, make_inputs
+
+from primrefs import decomps
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +89,9 @@ def test_a_sharded_dimension_costs_one_number_a_row_and_no_gather(reports, name)
     one_per_row = ("all_reduce", len(LOGITS))
     for report in reports:
         measured = report["vocabulary"][name]
-        assert measured["forward"] == [one_per_row] * 3
+        assert measured["forward"] == [one_per_row] * 4
         assert set(measured["backward"]) == {one_per_row}
-        assert len(measured["backward"]) <= 5
+        assert len(measured["backward"]) <= 3
 
 
 @pytest.mark.parametrize("name", HELPERS)
@@ -100,3 +104,14 @@ def test_helpers_act_as_on_one_device_with_the_noise_of_the_first_process(report
 def test_apply_where_sends_one_element_and_one_flag(reports):
     measured = reports[0]["helpers"]["apply_where"]
     assert [size for _, size in measured["forward"] + measured["backward"]] == [1, 1]
+
+
+def test_a_compiler_has_no_collective_that_either_pass_could_hold(reports):
+    """With uneven shards, processes might choose differently, and then wait for each other."""
+    with decomps.use():
+        expected = on_one_device(uneven_loss, [UNEVEN])
+    for report in reports:
+        forward, backward = report["compiled"]["graphs"]
+        assert forward == [False] * 8
+        assert set(backward) == {True}
+        assert_same_results(report["compiled"]["results"], expected)
