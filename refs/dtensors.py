@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals import beyond_reverse_mode, is_symbolic
+from .internals import beyond_reverse_mode
 
 
 def is_dtensor(x: Tensor) -> bool:
@@ -70,22 +70,20 @@ def _without_empty_shards(x: Tensor, dims: Sequence[int]) -> Tensor:
     assert isinstance(x, DTensor)
     placements = list(x.placements)
     for dim in dims:
-        if is_symbolic(x.shape[dim]):
-            continue  # a symbolic length is never compared, and `row_maximum` has padded it
-        lengths = {x.shape[dim]}
+        lengths = [x.shape[dim]]
         for axis, placement in enumerate(x.placements):
             if placement.is_shard(dim):
                 count = x.device_mesh.size(axis)
-                lengths = {part for length in lengths for part in _shard_lengths(length, count)}
-        if 0 in lengths:
+                lengths = [part for length in lengths for part in _first_and_last(length, count)]
+        if any(length <= 0 for length in lengths):
             placements = [Replicate() if p.is_shard(dim) else p for p in placements]
     return x if tuple(placements) == x.placements else x.redistribute(placements=placements)
 
 
-def _shard_lengths(length: int, count: int) -> list[int]:
-    """As `torch.chunk` cuts: all are full but for the last few."""
-    full = -(-length // count)
-    return [max(0, min(full, length - full * index)) for index in range(count)]
+def _first_and_last(length: int, count: int) -> tuple[int, int]:
+    """The lengths of a full shard, and of what the others leave for the last one."""
+    full = (length + count - 1) // count
+    return full, length - full * (count - 1)
 
 
 def across_devices(reduced: Tensor) -> Tensor:

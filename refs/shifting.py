@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import prims
+from .dtensors import is_dtensor
 from .internals import is_symbolic
 from .prims import all_of, exp, frozen, where
 
@@ -28,7 +29,8 @@ def row_maximum(x: Tensor, dims: Sequence[int]) -> Tensor:
     ONNX Runtime and gloo may overlook a NaN here, so a formula must find that in its sum.
     """
     for dim in dims if x.ndim else ():
-        if is_symbolic(x.shape[dim]) or x.shape[dim] == 0:
+        # Padding would gather a DTensor, and its sizes are compared anyway.
+        if (is_symbolic(x.shape[dim]) and not is_dtensor(x)) or x.shape[dim] == 0:
             x = prims.pad(x, dim, 1, -math.inf)
     return prims.amax(x, dims)
 

@@ -104,7 +104,7 @@ def uneven_loss(x):
 
 
 def measure_compiled(mesh):
-    """On shards of 3 and 2 words. For each graph, whether each collective needs a gradient."""
+    """On shards of 3 and 2 words. Lists each graph's collectives, and if they take a gradient."""
     graphs = []
 
     def compiler(graph, example_inputs):
@@ -113,13 +113,14 @@ def measure_compiled(mesh):
             if node.name.startswith("tangents") or fed.intersection(node.all_input_nodes):
                 fed.add(node)
             if isinstance(node.target, OpOverload) and is_collective(node.target):
-                collectives.append(node in fed)
+                collectives.append((node.target.overloadpacket.__name__, node in fed))
         graphs.append(collectives)
         return graph
 
     backend = decomps.backend(compiler, semantics=refs.STABLE)
     x = distribute_tensor(UNEVEN, mesh, [Shard(1)]).requires_grad_()
-    result = torch.compile(uneven_loss, backend=backend, fullgraph=True)(x).full_tensor()
+    compiled = torch.compile(uneven_loss, backend=backend, fullgraph=True, dynamic=True)
+    result = compiled(x).full_tensor()
     result.backward(upstream(result))
     return {"results": [result.detach(), x.grad.full_tensor()], "graphs": graphs}
 

@@ -112,6 +112,6 @@ def test_a_compiler_has_no_collective_that_either_pass_could_hold(reports):
         expected = on_one_device(uneven_loss, [UNEVEN])
     for report in reports:
         forward, backward = report["compiled"]["graphs"]
-        assert forward == [False] * 8
-        assert set(backward) == {True}
+        assert forward == [("all_reduce", False)] * 8
+        assert set(backward) == {("all_reduce", True)}
         assert_same_results(report["compiled"]["results"], expected)
