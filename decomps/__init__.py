@@ -1,7 +1,7 @@
 """The refs as decompositions. Importing this package registers nothing."""
 
-from .backends import backend
-from .eager import use
+from .compiled.backends import backend
+from .eager.blocks import use
 from .registration import register
 from .tables import table
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import refs
-from ..refs import outputs, prims
-from ..refs.clamps import unchecked_hardtanh
+from ..refs import prims
+from ..refs.core import outputs
+from ..refs.ops.clamp import unchecked_hardtanh
 from ..refs.semantics import Semantics
 
 

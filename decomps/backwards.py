@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..refs import prims, probe
-from ..refs.elementwise import Call, elementwise
-from ..refs.logistic import logistic
-from ..refs.outputs import contiguous
+from ..refs import prims
+from ..refs.compat import probe
+from ..refs.core.elementwise import Call, elementwise
+from ..refs.core.outputs import contiguous
+from ..refs.core.promotion import COMPLEX, FLOATS, INTEGERS, Number, convert, widened
+from ..refs.ops.logistic import logistic
 from ..refs.prims import any_of, cast, exp, where
-from ..refs.promotion import COMPLEX, FLOATS, INTEGERS, Number, convert, widened
 from ..refs.semantics import Semantics
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
 from .. import refs
-from ..refs.clamps import unchecked_hardtanh
+from ..refs.ops.clamp import unchecked_hardtanh
 from . import adapters, backwards
-from .internals import arguments, dispatched_overloads
-from .pow_lowering import lowered_pow
+from .compat.operators import arguments, dispatched_overloads
+from .lowering.power import lowered_pow
 
 Ref = Callable[..., Any]
 """Takes an overload's arguments, and `semantics=`."""

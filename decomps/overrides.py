@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ..refs import outputs
-from ..refs.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
+from ..refs.core import outputs
+from ..refs.core.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
 from ..refs.semantics import Semantics
 from .catalog import Overload
-from .dispatcher import Kernel
-from .internals import arguments
+from .compat.dispatcher import Kernel
+from .compat.operators import arguments
 from .tables import bind
 
 Overrides = dict[OpOverload, Kernel]

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch._ops import OpOverload
 
 from .catalog import Ops
-from .internals import forget_global_table, global_table
+from .compat.operators import forget_global_table, global_table
 from .tables import table
 
 _lock = threading.Lock()

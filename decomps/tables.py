@@ -7,7 +7,7 @@ from torch._ops import OpOverload
 
 from ..refs.semantics import ATEN, Semantics, require_semantics
 from .catalog import Ops, Overload, Ref, select
-from .internals import arguments
+from .compat.operators import arguments
 
 
 def table(

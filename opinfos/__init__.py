@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from .edges import ANY, Edge
 from .ops import SPECS
-from .pointwise import Pointwise
-from .regions import ElementwiseSamples
+from .oracles.pointwise import Pointwise
+from .samples.regions import ElementwiseSamples
 from .spec import Bounds, OpSpec
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from .cases import Case
+    from .oracles.cases import Case
 
 
 class Unstated(Enum):

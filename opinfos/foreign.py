@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cases import Call, Case
-from .draws import Draws, is_inexact
 from .edges import Edge
-from .expected import VALUE, Expected, Quantity, widest
-from .multiprecision import Rounded
-from .regions import REGIONS, Sample
+from .oracles.cases import Call, Case
+from .oracles.expected import VALUE, Expected, Quantity, widest
+from .oracles.multiprecision import Rounded
+from .samples.draws import Draws, is_inexact
+from .samples.regions import REGIONS, Sample
 from .spec import Bounds, OpSpec
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.testing._internal.common_dtype import _dispatch_dtypes
 from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
 
-from .draws import is_inexact
-from .regions import SMOOTH_REGIONS
+from .samples.draws import is_inexact
+from .samples.regions import SMOOTH_REGIONS
 from .spec import OpSpec, build_args
 
 

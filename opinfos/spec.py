@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from .cases import Call, Case
-from .draws import HALVES, Draws
 from .edges import Edge, KnownDifference, KnownRefusal
-from .expected import Kind
-from .regions import Sample, Sampler
+from .oracles.cases import Call, Case
+from .oracles.expected import Kind
+from .samples.draws import HALVES, Draws
+from .samples.regions import Sample, Sampler
 
 if TYPE_CHECKING:
     from .opinfo import ExactOpInfo

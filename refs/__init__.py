@@ -1,17 +1,26 @@
 """Reference ops with torch's names and arguments, and stated behaviour at every edge."""
 
-from .clamps import clamp, clamp_, clamp_max, clamp_max_, clamp_min, clamp_min_, hardtanh, hardtanh_
-from .entropies import entr, xlog1py, xlogy, xlogy_
-from .gradients import apply_where, clip_grad, replace_grad, straight_through, zero_nan_grad
-from .logistic import logsigmoid, sigmoid, sigmoid_, softplus
-from .logsums import logaddexp, logaddexp2, logsumexp
-from .noise import exponential_like, gumbel_like, gumbel_softmax
-from .powers import pow, pow_
+from .idioms.gradients import apply_where, clip_grad, replace_grad, straight_through, zero_nan_grad
+from .idioms.noise import exponential_like, gumbel_like, gumbel_softmax
+from .ops.clamp import (
+    clamp,
+    clamp_,
+    clamp_max,
+    clamp_max_,
+    clamp_min,
+    clamp_min_,
+    hardtanh,
+    hardtanh_,
+)
+from .ops.entropy import entr, xlog1py, xlogy, xlogy_
+from .ops.logistic import logsigmoid, sigmoid, sigmoid_, softplus
+from .ops.logsum import logaddexp, logaddexp2, logsumexp
+from .ops.power import pow, pow_
+from .ops.scan import logcumsumexp
+from .ops.selection import maximum, minimum, nan_to_num, nan_to_num_, relu, relu_
+from .ops.softmax import log_softmax, softmax
 from .prims import PRIMITIVES
-from .scans import logcumsumexp
-from .selections import maximum, minimum, nan_to_num, nan_to_num_, relu, relu_
 from .semantics import ATEN, STABLE, Semantics
-from .softmaxes import log_softmax, softmax
 
 __all__ = [
     "ATEN",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .dtensors import (
+from .compat.dtensors import (
     across_devices,
     is_dtensor,
     maximum_across_devices,

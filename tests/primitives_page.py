@@ -13,11 +13,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from primrefs import decomps, refs
-from primrefs.opinfos.draws import BOOL, COMPLEX, FLOATS, INTEGERS
 from primrefs.opinfos.ops import SPECS
-from primrefs.tools.reference import markdown_table
-from primrefs.tools.source import dtype_name
-from primrefs.tools.targets import as_dispatched, find_overload
+from primrefs.opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS
+from primrefs.tools.checking.source import dtype_name
+from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
+from primrefs.tools.pages.reference import markdown_table
 
 aten = torch.ops.aten
 

@@ -11,8 +11,9 @@ import torch
 from planted_faults import FAULTS
 from support import ROOT, run_python
 
-from primrefs.tools import check, cli, reference
+from primrefs.tools import check, cli
 from primrefs.tools.cli import main
+from primrefs.tools.pages import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRIMREFS = "import sys; from primrefs.tools.cli import main; sys.exit(main())"

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .report import Report
+from .reports.report import Report
 
 if TYPE_CHECKING:
-    from .checker import check
+    from .checking.checker import check
     from .watching.session import watch
 
 __all__ = ["Report", "check", "watch"]
@@ -19,6 +19,6 @@ def __getattr__(name: str) -> Any:
         return watch
     if name != "check":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .checker import check
+    from .checking.checker import check
 
     return check

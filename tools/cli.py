@@ -91,8 +91,9 @@ def _check(options: argparse.Namespace) -> int:
     outputs = {name: path for name, path in outputs.items() if path is not None}
     _require_outputs(list(outputs.values()), options)
 
-    from . import html, junit, known, text
-    from .checker import check
+    from .checking import known
+    from .checking.checker import check
+    from .reports import html, junit, text
 
     report = check(
         options.target,
@@ -127,15 +128,15 @@ def _require_outputs(paths: Sequence[str], options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    from .explain import explain
+    from .pages.explain import explain
 
     print(explain(options.op))
     return 0
 
 
 def _diff(options: argparse.Namespace) -> int:
-    from .diff import changes, render
-    from .report import Report
+    from .reports.diff import changes, render
+    from .reports.report import Report
 
     before, after = Report.load(options.before), Report.load(options.after)
     print(render(before, after))
@@ -167,7 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.excepthook = lambda *error: None
         raise KeyboardInterrupt from None
     except RuntimeError as error:
-        from ..refs.missing_api import MissingTorchAPI
+        from ..refs.compat.missing_api import MissingTorchAPI
 
         if not isinstance(error, MissingTorchAPI):
             raise

@@ -7,13 +7,13 @@ import dataclasses
 
 import torch
 
-from ..opinfos.cases import Call
-from ..opinfos.draws import HALVES
-from ..opinfos.expected import VALUE
 from ..opinfos.ops import SPECS
-from ..opinfos.pointwise import Pointwise
+from ..opinfos.oracles.cases import Call
+from ..opinfos.oracles.expected import VALUE
+from ..opinfos.oracles.pointwise import Pointwise
+from ..opinfos.samples.draws import HALVES
 from ..opinfos.spec import OpSpec
-from .evaluation import Depth, Request, evaluate
+from .checking.evaluation import Depth, Request, evaluate
 
 UNARY = [
     spec

@@ -19,18 +19,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..opinfos.cases import Call
-from ..opinfos.expected import VALUE
 from ..opinfos.ops import SPECS
-from ..opinfos.pointwise import Pointwise
-from ..opinfos.random_calls import RandomCall
+from ..opinfos.oracles.cases import Call
+from ..opinfos.oracles.expected import VALUE
+from ..opinfos.oracles.pointwise import Pointwise
+from ..opinfos.samples.random_calls import RandomCall
 from ..opinfos.spec import OpSpec, Oracle
 from ..refs.semantics import PRESETS
-from .evaluation import Depth, Outcome, Request, evaluate
-from .judging import Judge, Mismatch, Standard, Verdict, alike, significant_strides
-from .reproducers import reproducer
-from .source import show_call
-from .targets import Refs
+from .checking.evaluation import Depth, Outcome, Request, evaluate
+from .checking.judging import Judge, Mismatch, Standard, Verdict, alike, significant_strides
+from .checking.reproducers import reproducer
+from .checking.source import show_call
+from .checking.targets.eager import Refs
 
 
 class Trial(NamedTuple):

@@ -6,7 +6,13 @@ ref, and any call that it declines runs the ref. The two may differ where no rul
 gradient, as for an infinite upstream gradient.
 """
 
-from . import entropies, logistic, logsums, powers, scans, selections, softmaxes
+from . import entropy as entropies
+from . import logistic
+from . import logsum as logsums
+from . import power as powers
+from . import scan as scans
+from . import selection as selections
+from . import softmax as softmaxes
 
 FORMS = {
     formula: form

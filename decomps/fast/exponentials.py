@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...refs.prims import where
-from .internals import fma
+from ..compat.graphs import fma
 from .native_calls import native
 
 # Minimax fits, lowest power first. The first is exp(r) for abs(r) <= log(2) / 2, off by 3e-9.

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...refs.internals import beyond_reverse_mode
-from ...refs.promotion import FLOATS
+from ...refs.compat.tracing import beyond_reverse_mode
+from ...refs.core.promotion import FLOATS
 from ...refs.semantics import Formula, Semantics
-from .internals import in_backward_graph, is_tracing_backward, is_wrapper_subclass
+from ..compat.graphs import in_backward_graph, is_tracing_backward, is_wrapper_subclass
 from .kit import Kit
 
 

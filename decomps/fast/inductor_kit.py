@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ...refs import prims
-from ...refs.internals import is_symbolic, known
+from ...refs.compat.tracing import is_symbolic, known
+from ...refs.core.promotion import HALVES
 from ...refs.prims import cast
-from ...refs.promotion import HALVES
+from ..compat.graphs import realized
 from .exponentials import exp_by_bits, exp_by_squaring
-from .internals import realized
 from .kit import Kit
 from .native_calls import native
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.logsums import exp2
-from ...refs.promotion import HALVES
+from ...refs.core.promotion import HALVES
+from ...refs.ops.logsum import exp2
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from ...refs import logistic, prims
-from ...refs.elementwise import Call
+from ...refs import prims
+from ...refs.core.elementwise import Call
+from ...refs.core.promotion import Number, convert
+from ...refs.ops import logistic
 from ...refs.prims import log1p, where
-from ...refs.promotion import Number, convert
 from ...refs.semantics import Formula
 from .form import Form, Traced
 from .kit import Kit

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatcher import Kernel, ThreadState
+from ..compat.dispatcher import Kernel, ThreadState
 
 _native_call = ThreadState("primrefs.native")
 

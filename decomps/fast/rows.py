@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.internals import known
+from ...refs.compat.tracing import known
 from ...refs.prims import where
 from .kit import Kit
 

@@ -1,9 +1,12 @@
 """The specs, one module for each family of ops. Each module lists its own in `OPS`."""
 
-from . import clamps, entropies, logistic, logsums, powers, selections, softmaxes
+import importlib
+import pkgutil
 
-SPECS = {
+from ..spec import OpSpec
+
+SPECS: dict[str, OpSpec] = {
     spec.name: spec
-    for family in (clamps, selections, powers, logsums, softmaxes, logistic, entropies)
-    for spec in family.OPS
+    for module in pkgutil.iter_modules(__path__)
+    for spec in getattr(importlib.import_module(f".{module.name}", __name__), "OPS", ())
 }

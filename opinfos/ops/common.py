@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cases import Case
-from ..draws import HALVES, Draws, special_values
 from ..edges import ANY, Edge, KnownDifference, KnownRefusal, any_nan
-from ..regions import Sample
+from ..oracles.cases import Case
+from ..samples.draws import HALVES, Draws, special_values
+from ..samples.regions import Sample
 from ..spec import BadCall
 
 inf, nan = math.inf, math.nan

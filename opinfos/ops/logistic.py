@@ -8,11 +8,11 @@ from sympy import Piecewise, exp
 from sympy.codegen.cfunctions import log1p
 
 from ... import refs
-from ..cases import Scale, Situation
-from ..draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
 from ..edges import Edge, KnownDifference
-from ..pointwise import Pointwise
-from ..regions import ElementwiseSamples, Sample
+from ..oracles.cases import Scale, Situation
+from ..oracles.pointwise import Pointwise
+from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
+from ..samples.regions import ElementwiseSamples, Sample
 from ..spec import Bounds, OpSpec
 from .common import HALF_PRECISION_BACKWARD, against_numbers, inf, nan, nan_operand, refuses
 

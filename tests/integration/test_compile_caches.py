@@ -58,7 +58,7 @@ def test_an_edit_to_a_ref_invalidates_the_cache(run, first_run, tmp_path):
         folder = Path(package.__file__).parent
         shutil.copytree(folder, tmp_path / "primrefs" / folder.name)
     (tmp_path / "primrefs" / "__init__.py").touch()
-    with (tmp_path / "primrefs" / "refs" / "logsums.py").open("a") as source:
+    with (tmp_path / "primrefs" / "refs" / "ops" / "logsum.py").open("a") as source:
         source.write(
             "\n_unedited = logsumexp\n"
             "def logsumexp(*args, **kwargs):\n"

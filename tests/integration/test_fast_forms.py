@@ -19,7 +19,7 @@ from edge_program import (
 
 from primrefs import decomps, refs
 from primrefs.decomps.fast.inductor_kit import InductorKit, _EightLaneKit
-from primrefs.opinfos.expected import ulp
+from primrefs.opinfos.oracles.expected import ulp
 
 
 def portable(function, semantics=refs.STABLE):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..checker import require_device
+from ..checking.checker import require_device
 from ..errors import UsageError, unknown
 from ..files import require_writable, write_whole
 from .parts import PARTS, backend_row

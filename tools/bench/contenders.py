@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import decomps
-from ...decomps.compilers import run_inductor, sound_caches
+from ...decomps.compat.compilers import run_inductor, sound_caches
 from ...opinfos.ops import SPECS
-from .internals import torch_decompositions_beyond_inductor, torch_ref
+from ..compat.profiling import torch_decompositions_beyond_inductor, torch_ref
 from .work import Task
 
 Function = Callable[..., Tensor]

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ..source import dtype_name
+from ..checking.source import dtype_name
+from ..compat.profiling import empty_compile_caches, peak_bytes
 from . import contenders
-from .internals import empty_compile_caches, peak_bytes
 from .timing import Timed, interleaved, seconds
 from .trial import Figures, Trial, WrongResult
 from .work import Task, Work, every_task

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ..reference import markdown_table
+from ..pages.reference import markdown_table
 from .parts import Row
 
 PRESETS = ("stable", "aten")

@@ -10,8 +10,9 @@ from types import FrameType
 from typing import NamedTuple
 
 from ... import decomps, opinfos, refs, tools
-from ...decomps import dispatcher, eager
-from .internals import RELAYS, TORCH, is_torch_at_work
+from ...decomps.compat import dispatcher
+from ...decomps.eager import blocks as eager
+from ..compat.autograd import RELAYS, TORCH, is_torch_at_work
 
 _OURS = tuple(os.path.dirname(p.__file__ or "") + os.sep for p in (refs, decomps, opinfos, tools))
 _HERE = os.path.dirname(__file__)

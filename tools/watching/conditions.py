@@ -11,11 +11,11 @@ from torch._ops import OpOverload
 from ...decomps.catalog import select
 from ...opinfos.edges import Edge
 from ...opinfos.ops import SPECS
-from ...opinfos.pointwise import Pointwise
-from ...opinfos.rowwise import Rowwise
+from ...opinfos.oracles.pointwise import Pointwise
+from ...opinfos.oracles.rowwise import Rowwise
 from ...opinfos.spec import OpSpec, build_args
-from ...refs import promotion
-from .internals import is_composite
+from ...refs.core import promotion
+from ..compat.autograd import is_composite
 
 Counts = Iterator[tuple[Edge, Tensor]]
 """Edges, each with the number of elements that lie on it."""

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...decomps.dispatcher import Kernel, on_fake_tensors, tracing_context
+from ...decomps.compat.dispatcher import Kernel, on_fake_tensors, tracing_context
 from ...decomps.overrides import refs_take
 from ...opinfos.spec import OpSpec
+from ..compat import autograd as internals
 from ..errors import one_line
-from . import blame, conditions, internals
+from . import blame, conditions
 from .blame import Line
 from .report import Gap
 

@@ -4,7 +4,7 @@ import json
 import textwrap
 from dataclasses import asdict, dataclass, field
 
-from ..text import columns, count
+from ..reports.text import columns, count
 
 FORMAT = "primrefs-watch"
 VERSION = 1

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 import torch
 
-from ...decomps.eager import observing
-from ..answers import edge_requests, show_gradients, show_value
-from ..evaluation import Depth, evaluate
-from ..source import show_call
-from . import internals
+from ...decomps.eager.blocks import observing
+from ..checking.answers import edge_requests, show_gradients, show_value
+from ..checking.evaluation import Depth, evaluate
+from ..checking.source import show_call
+from ..compat import autograd as internals
 from .conditions import watched_ops
 from .observer import Observer, Site
 from .report import Answer, Finding, Gap, WatchReport

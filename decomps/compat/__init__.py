@@ -1,0 +1,1 @@
+"""All that the decompositions need from torch's private APIs."""

@@ -1,0 +1,106 @@
+"""All that the backends need from Dynamo, AOTAutograd and Inductor. Each loads on first use."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule
+
+from ...refs.compat.missing_api import private_api, uses_private_api
+
+Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+Table = Mapping[OpOverload, Callable[..., Any]]
+
+_SALTS = "unsafe_marked_cacheable_functions"
+
+
+@contextlib.contextmanager
+def sound_caches(graph: GraphModule, fingerprint: str) -> Iterator[None]:
+    """Within this context, torch's disk caches return only what this compile would have made."""
+    with private_api():
+        from torch._functorch import config as aot_config
+        from torch._inductor import config
+
+    # AOTAutograd may bake in a symbolic float, and its cache then forgets the guard on the value.
+    # Inductor's cache, one level down, sees the baked value and still serves.
+    floats = any(isinstance(n.meta.get("example_value"), torch.SymFloat) for n in graph.graph.nodes)
+    unsound = ("enable_autograd_cache", "enable_remote_autograd_cache") if floats else ()
+    with config.patch(_with_salt({}, fingerprint)), aot_config.patch(dict.fromkeys(unsound, False)):
+        yield
+
+
+@uses_private_api
+def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
+    from torch._inductor import config
+
+    salts = settings.get(_SALTS, getattr(config, _SALTS))
+    return {**settings, _SALTS: {**salts, "primrefs": fingerprint}}
+
+
+@uses_private_api
+def run_aot_autograd(
+    graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, table: Table
+) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def boxing(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compiler(graph, inputs)
+        if not callable(compiled):
+            raise TypeError(f"a compiler must return a callable, not {type(compiled).__name__}")
+        if getattr(compiled, "_boxed_call", False):
+            return compiled
+
+        def boxed(args: list[Any]) -> Any:
+            return compiled(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    return aot_autograd(
+        fw_compiler=boxing,
+        decompositions=dict(table),
+        partition_fn=min_cut_rematerialization_partition,
+    )(graph, inputs)
+
+
+@uses_private_api
+def inductor_option_names() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+class _KeyedTable(dict[Any, Callable[..., Any]]):
+    """Inductor pickles its table into the cache key, and closures do not pickle."""
+
+    fingerprint: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.fingerprint,)
+
+
+@uses_private_api
+def run_inductor(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    table: Table,
+    fingerprint: str,
+    mode: str | None,
+    options: dict[str, Any],
+) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    from .partitioner import Partitioner
+
+    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+    # Inductor's table depends on its settings, and a table given to it replaces its own.
+    with torch._inductor.config.patch(settings):
+        merged = _KeyedTable({**select_decomp_table(), **table})
+        partitioner = Partitioner(torch._inductor.config.custom_partitioner_fn)
+    merged.fingerprint = fingerprint
+    settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
+    return compile_fx(graph, inputs, config_patches=settings, decompositions=merged)

@@ -1,0 +1,219 @@
+"""All that overriding an aten op needs from torch's private APIs.
+
+A table sees an op after autograd has, so it cannot change a gradient. These hooks come before.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from ...refs.compat.missing_api import private_api, uses_private_api
+from ...refs.core.promotion import WIDE_UNSIGNED, convert, kind
+
+Kernel = Callable[..., Any]
+Hook = Callable[[OpOverload, Kernel, tuple[Any, ...], dict[str, Any]], Any]
+"""Takes an op, torch's own kernel for it, and the arguments of a call."""
+
+
+def _autograd_keys() -> list[DispatchKey]:
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return [
+        getattr(DispatchKey, "Autograd" + torch._C._dispatch_key_for_device(d)) for d in devices
+    ]
+
+
+@functools.cache
+def _stash_steals_a_reference() -> bool:
+    """torch 2.11 releases a stashed object that it never retained, which corrupts memory."""
+    name, token = "primrefs.probe", object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(token))
+    before = sys.getrefcount(token)
+    torch._C._stash_obj_in_tls(name, token)
+    steals = sys.getrefcount(token) == before
+    getattr(torch._C, "_remove_obj_from_tls", lambda name: None)(name)
+    return steals
+
+
+class ThreadState:
+    """A value that is local to a thread as grad mode is: autograd's device threads inherit it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @uses_private_api
+    def get(self) -> Any:
+        return torch._C._get_obj_in_tls(self._name) if torch._C._is_key_in_tls(self._name) else None
+
+    @uses_private_api
+    def set(self, value: object) -> None:
+        # An object left behind would be freed when its thread ends, perhaps after Python has.
+        remove = getattr(torch._C, "_remove_obj_from_tls", None)
+        if value is None and remove is not None:
+            remove(self._name)
+            return
+        if _stash_steals_a_reference():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        torch._C._stash_obj_in_tls(self._name, value)
+
+    @contextlib.contextmanager
+    def holding(self, value: object) -> Iterator[None]:
+        previous = self.get()
+        self.set(value)
+        try:
+            yield
+        finally:
+            self.set(previous)
+
+
+@uses_private_api
+def tracing_context() -> object:
+    """Identifies the graph that this thread is compiling, or is None."""
+    return torch._guards.TracingContext.try_get()
+
+
+@uses_private_api
+def on_fake_tensors() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+_tracer_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def hooked_while_tracing(ops: Mapping[OpOverload, object], hook: Hook) -> Iterator[None]:
+    """Hook `ops` in the Python dispatcher, which tracers turn on and eager code never sees."""
+    with private_api(), _tracer_lock, contextlib.ExitStack() as undo:
+        for op in ops:
+            undo.callback(op._dispatch_cache.clear)
+            for key in _autograd_keys():
+                if key in op.py_kernels:
+                    undo.callback(op.py_kernels.__setitem__, key, op.py_kernels[key])
+                else:
+                    undo.callback(op.py_kernels.pop, key)
+                op.py_kernels[key] = _python_kernel(op, key, hook)
+            op._dispatch_cache.clear()
+        with torch._C._EnablePythonDispatcher():
+            yield
+
+
+def _python_kernel(op: OpOverload, key: DispatchKey, hook: Hook) -> Kernel:
+    op._dispatch_cache.clear()
+    found = op._get_dispatch(key)
+    stock = functools.partial(op._op_dk, found) if isinstance(found, DispatchKey) else found
+    return lambda *args, **kwargs: hook(op, stock, _with_tensors(op, args), kwargs)
+
+
+class EagerHooks:
+    """Hooks in the C++ dispatcher. They serve every thread, for as long as any needs them."""
+
+    _MOST_REMOVALS = 32
+    """torch never frees some 18 kB of each installation, so hooks that keep coming back stay."""
+
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
+        self._lock = threading.Lock()
+        self._users = self._removals = 0
+        self._libraries: dict[OpOverload, torch.library.Library] = {}
+
+    @contextlib.contextmanager
+    def installed(self, ops: Mapping[OpOverload, object]) -> Iterator[None]:
+        with self._lock:
+            for op in ops:
+                if op not in self._libraries:
+                    self._libraries[op] = self._install(op)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                # torch frees a removed kernel at once, even if another thread is entering it.
+                unused = self._users == 0 and threading.active_count() == 1
+                if unused and self._removals < self._MOST_REMOVALS:
+                    self._removals += 1
+                    self._remove_all()
+
+    def _remove_all(self) -> None:
+        while self._libraries:
+            _uninstall(*self._libraries.popitem())
+
+    @uses_private_api
+    def _install(self, op: OpOverload) -> torch.library.Library:
+        library = torch.library.Library("aten", "IMPL")
+        for key in _autograd_keys():
+            stock = torch.library.get_kernel(op, key).call_boxed
+            library.impl(op, self._kernel(op, stock, lambda: True), key.name, with_keyset=True)
+
+        # Inference mode skips the autograd keys. Nothing skips BackendSelect, and these ops leave
+        # it free.
+        def below(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
+
+        kernel = self._kernel(op, below, _skipped_autograd)
+        library.impl(op, kernel, "BackendSelect", with_keyset=True)
+        op._dispatch_cache.clear()
+        return library
+
+    def _kernel(self, op: OpOverload, stock: Kernel, applies: Callable[[], bool]) -> Kernel:
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            args = _with_tensors(op, args)
+            if not applies():
+                return stock(keys, *args, **kwargs)
+            return self._hook(op, functools.partial(stock, keys), args, kwargs)
+
+        _hide_from_dynamo(kernel)
+        return kernel
+
+
+@uses_private_api
+def _uninstall(op: OpOverload, library: torch.library.Library) -> None:
+    library._destroy()
+    op._dispatch_cache.clear()
+
+
+@uses_private_api
+def _skipped_autograd() -> bool:
+    """Whether a call got past autograd by inference mode or an inference tensor."""
+    below = torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
+    return torch.is_inference_mode_enabled() or not below
+
+
+def _hide_from_dynamo(function: Kernel) -> None:
+    """As `torch.compiler.disable`, which would import Dynamo.
+
+    After a graph break, Dynamo would take a kernel for the user's next frame, and compile it.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+@functools.cache
+def _tensor_positions(op: OpOverload) -> list[int]:
+    arguments = op._schema.arguments
+    return [i for i, a in enumerate(arguments) if str(a.type) == "Tensor" and not a.kwarg_only]
+
+
+def _with_tensors(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Undo the dispatcher's turning of a number, which C++ wrapped as a tensor, back into one."""
+    restored = list(args)
+    for position in _tensor_positions(op):
+        number = args[position]
+        if number is not None and not isinstance(number, torch.Tensor):
+            other = next(x for x in args if isinstance(x, torch.Tensor))
+            dtype = torch.result_type(other, number)
+            if dtype in WIDE_UNSIGNED:
+                # These promote with no integer, and only ops that give floats take them.
+                dtype = torch.get_default_dtype()
+            dtype = dtype if kind(dtype) >= 2 else torch.int64
+            restored[position] = convert(number, dtype, dtype, torch.device("cpu"))
+    return tuple(restored)

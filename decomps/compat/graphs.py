@@ -1,0 +1,74 @@
+"""All that the forms need from torch's private APIs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import traceback
+
+from ...refs.compat.missing_api import private_api, uses_private_api
+from ...refs.prims import constant
+
+
+@contextlib.contextmanager
+def in_backward_graph() -> Iterator[None]:
+    """Keep the nodes traced here out of the forward graph.
+
+    The partitioner would rather save a bool mask than the floats that it comes from, and on CPU
+    Inductor takes several times as long to store a mask as to compute it again.
+    """
+    with private_api():
+        meta = traceback.current_meta
+    # Without this tag, the model itself is taking a gradient, as a part of its forward.
+    if meta.get("partitioner_tag") != "is_backward":
+        yield
+        return
+    meta["partitioner_tag"] = "must_be_in_backward"
+    try:
+        yield
+    finally:
+        traceback.current_meta["partitioner_tag"] = "is_backward"
+
+
+@uses_private_api
+def is_tracing_backward() -> bool:
+    return traceback.current_meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def keep_in_backward_graph(result: object) -> None:
+    """`in_backward_graph` for torch's own gradient formula of the op that gave `result`."""
+    first = result[0] if isinstance(result, tuple) else result
+    node: Any = first.grad_fn if isinstance(first, Tensor) else None
+    # A composite op and the kernel that it ends in share a node.
+    if node is None or "primrefs" in node.metadata:
+        return
+    node.metadata["primrefs"] = scope = contextlib.ExitStack()
+    node.register_prehook(lambda upstream: scope.enter_context(in_backward_graph()))
+    node.register_hook(lambda gradients, upstream: scope.close())
+
+
+@uses_private_api
+def is_wrapper_subclass(x: Tensor) -> bool:
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+    return is_traceable_wrapper_subclass(x)
+
+
+@uses_private_api
+def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
+    """`a * b + c` with one rounding. Only Inductor takes it."""
+    from torch._inductor import inductor_prims
+
+    b, c = (x if isinstance(x, Tensor) else constant(x, a) for x in (b, c))
+    result: Tensor = inductor_prims.fma(a, b, c)
+    return result
+
+
+@uses_private_api
+def realized(x: Tensor) -> Tensor:
+    """`x`, which Inductor now computes once rather than in each loop that reads it."""
+    from torch._inductor import inductor_prims
+
+    result: Tensor = inductor_prims.force_stride_order(x, x.stride())
+    return result

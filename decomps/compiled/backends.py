@@ -1,0 +1,48 @@
+"""`backend`: a `torch.compile` backend around anyone's graph compiler."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ...refs.semantics import ATEN, Semantics, require_semantics
+from ..catalog import Ops, select
+from ..compat.compilers import Compiler, run_aot_autograd
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class _Backend:
+    """Dynamo reuses a compiled frame for an equal backend, and only for that."""
+
+    compiler: Compiler
+    plan: Plan
+
+    __name__ = "primrefs.decomps.backend"
+
+    def __call__(
+        self, graph: GraphModule, inputs: Sequence[Any], **settings: object
+    ) -> Callable[..., Any]:
+        if settings:
+            raise ValueError(
+                f"decomps.backend() takes no {' or '.join(settings)} from torch.compile; "
+                "its own arguments are compiler, semantics and ops"
+            )
+        with self.plan.tracing(graph):
+            return run_aot_autograd(graph, inputs, self.compiler, self.plan.table())
+
+
+def backend(compiler: Compiler, *, semantics: Semantics = ATEN, ops: Ops | None = None) -> Compiler:
+    """A `torch.compile` backend that decomposes `ops`, or all our ops, and then calls `compiler`.
+
+    `compiler(graph, example_inputs)` gets each forward and backward graph, in functional aten ops,
+    and returns a callable that runs it. Under `ATEN` the gradients are torch's own formulas. Under
+    `STABLE` they are the refs', which a table alone cannot arrange.
+    """
+    if not callable(compiler):
+        raise TypeError(
+            f"compiler must be a function of a graph and its example inputs, not {compiler!r}"
+        )
+    require_semantics(semantics)
+    return _Backend(compiler, Plan(semantics, tuple(select(ops))))

@@ -1,0 +1,40 @@
+"""What torch's disk caches must know about our code, since they key on neither tables nor hooks."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
+
+_PACKAGES = ("primrefs.refs", "primrefs.decomps")
+
+
+def _sources(folder: Traversable) -> Iterator[bytes]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__":
+            yield entry.name.encode()
+            yield from _sources(entry)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry.name.encode() + hashlib.sha256(entry.read_bytes()).digest()
+
+
+# Read on import: by the first compile, the files may no longer be the code that is running.
+_SOURCE = b"".join(part for name in _PACKAGES for part in _sources(resources.files(name)))
+
+
+def _spelled_out(setting: object) -> str:
+    """Every field of a dataclass, even those that its `repr` omits, in a fixed order."""
+    if dataclasses.is_dataclass(setting) and not isinstance(setting, type):
+        return _spelled_out(
+            [(f.name, getattr(setting, f.name)) for f in dataclasses.fields(setting)]
+        )
+    if isinstance(setting, (set, frozenset)):
+        return str(sorted(map(_spelled_out, setting)))
+    if isinstance(setting, (list, tuple)):
+        return f"[{', '.join(map(_spelled_out, setting))}]"
+    return repr(setting)
+
+
+def fingerprint(*settings: object) -> str:
+    """A digest of all our source, and of these settings."""
+    return hashlib.sha256(_SOURCE + _spelled_out(settings).encode()).hexdigest()

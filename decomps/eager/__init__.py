@@ -1,0 +1,1 @@
+"""Unmodified eager code on the refs."""

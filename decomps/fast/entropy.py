@@ -1,0 +1,46 @@
+"""xlogy, xlog1py and entr."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ...refs.core.elementwise import Call
+from ...refs.ops import entropy as entropies
+from ...refs.prims import all_of, any_of, log, where
+from ...refs.semantics import Formula
+from .form import Form, Traced
+from .kit import Kit
+
+
+def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Traced:
+    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+        unbounded, vanishes = y == math.inf, x == 0
+        ignored = all_of(vanishes, any_of(y <= pole, unbounded))
+        by_y = upstream * x / (y - pole if pole else y)
+        return [
+            where(ignored, 0, upstream * logarithm(y)),
+            where(any_of(ignored, unbounded), 0, by_y),
+        ]
+
+    return Traced(where(all_of(x == 0, y == y), 0, x * logarithm(y)), backward)
+
+
+def _xlogy(kit: Kit, call: Call, x: Tensor, y: Tensor) -> Traced:
+    return _times_log(x, y, log, pole=0)
+
+
+def _xlog1py(kit: Kit, call: Call, x: Tensor, y: Tensor) -> Traced:
+    return _times_log(x, y, entropies.careful_log1p, pole=-1)
+
+
+def _entr(kit: Kit, call: Call, x: Tensor) -> Traced:
+    value = where(x < 0, -math.inf, where(x == 0, 0, -(x * log(x))))
+    return Traced(value, lambda upstream, x: [where(x <= 0, 0, upstream * (-log(x) - 1))])
+
+
+FORMS: dict[Formula, Form] = {
+    entropies._xlogy.formula: _xlogy,
+    entropies._xlog1py.formula: _xlog1py,
+    entropies._entr.formula: _entr,
+}

@@ -1,0 +1,1 @@
+"""Steps of a definition that a backend lacks, written in what it has."""

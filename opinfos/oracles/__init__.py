@@ -1,0 +1,1 @@
+"""Exact answers, worked out with no arithmetic of the refs."""

@@ -1,0 +1,287 @@
+"""The exact oracle of an elementwise op: stated in sympy, differentiated by it, run in mpmath."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import mpmath
+import sympy
+import torch
+from torch import Tensor
+
+from ..edges import ANY, Edge
+from .cases import Call, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
+from .expected import VALUE, Expected, Quantity, widest
+from .multiprecision import NO_ANSWER, Rounded, in_mpmath, round_number, working_precision
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise:
+    """An elementwise op. Its samples pass their arguments by position."""
+
+    formula: Callable[..., Any]
+    """From sympy symbols to the expression. Arguments with defaults are parameters, not operands.
+
+    A default may be a function of the result's `torch.finfo`.
+    """
+    complex_formula: Callable[..., Any] | None = None
+    """The expression for complex operands, if `formula` is not."""
+    on_integers: Callable[..., int] | None = None
+    """The answer in an integer dtype, from its range and the operands as given."""
+    absent: dict[int, float] = field(default_factory=dict)
+    """The value that an operand of None stands for, by position."""
+    scale: Callable[[Situation], Scale] = plain_scale
+    cancels: bool = False
+    """The expression or a derivative subtracts nearly equal terms, and needs many more bits."""
+    rounds_parameters: bool = False
+    """The parameters become values of the result, and so have its dtype."""
+    order: int = 2
+    """The highest derivative to work out."""
+
+    @functools.cached_property
+    def operand_names(self) -> list[str]:
+        parameters = inspect.signature(self.formula).parameters.values()
+        return [p.name for p in parameters if p.default is p.empty]
+
+    @functools.cached_property
+    def defaults(self) -> list[Any]:
+        parameters = inspect.signature(self.formula).parameters.values()
+        return [p.default for p in parameters if p.default is not p.empty]
+
+    @functools.cached_property
+    def partials(self) -> list[tuple[int, ...]]:
+        positions = range(len(self.operand_names))
+        return [
+            by
+            for order in range(self.order + 1)
+            for by in itertools.combinations_with_replacement(positions, order)
+        ]
+
+    def expression(self, is_complex: bool = False) -> tuple[Any, Any]:
+        symbols = sympy.symbols(list(inspect.signature(self.formula).parameters))
+        formula = (self.complex_formula if is_complex else None) or self.formula
+        return symbols, sympy.sympify(formula(*symbols))
+
+    def describe(self) -> str:
+        return str(self.expression()[1])
+
+    def bind(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> "PointwiseCase":
+        return PointwiseCase(self, call, dtype, edges)
+
+    def given(self, args: Sequence[Any]) -> list[Tensor]:
+        """The operands as tensors of their own dtypes. A number becomes a 0-d tensor."""
+        padded = [*args, None, None][: len(self.operand_names)]
+        return [_as_tensor(self.absent[i] if x is None else x) for i, x in enumerate(padded)]
+
+
+def _as_tensor(x: Any) -> Tensor:
+    if isinstance(x, Tensor):
+        return x.detach()
+    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    return torch.tensor(x, dtype=dtypes[type(x)], device="cpu")
+
+
+@functools.cache
+def _compiled(oracle: Pointwise, is_complex: bool) -> list[Any]:
+    symbols, expression = oracle.expression(is_complex)
+    return [
+        in_mpmath(symbols, functools.reduce(sympy.diff, (symbols[i] for i in by), expression))
+        for by in oracle.partials
+    ]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _evaluate(
+    oracle: Pointwise, dtype: torch.dtype, point: tuple[complex, ...], count: int
+) -> list[tuple[complex, float]]:
+    """The value and its first `count - 1` partial derivatives at one point."""
+    answers: list[tuple[complex, float]] = []
+    with mpmath.workprec(working_precision(point, dtype, oracle.cancels)):
+        arguments = [mpmath.mpmathify(x) for x in point]
+        for function in _compiled(oracle, dtype.is_complex)[:count]:
+            try:
+                answers.append(round_number(function(*arguments), dtype))
+            except (ZeroDivisionError, ValueError, OverflowError):
+                answers.append(NO_ANSWER)
+    return answers
+
+
+class PointwiseCase(Case):
+    def __init__(
+        self, oracle: Pointwise, call: Call, dtype: torch.dtype, edges: Sequence[Edge]
+    ) -> None:
+        super().__init__(call, dtype, edges)
+        self.oracle = oracle
+        self.given = [x.cpu() for x in oracle.given(call.args)]
+        self.operands = torch.broadcast_tensors(*(widest(x.to(dtype)) for x in self.given))
+        self.shape = self.operands[0].shape
+        self.cotangent = alternating_signs(self.shape, 3)
+        extra = call.args[len(self.given) :]
+        self.parameters = [
+            default if x is None else x.real if isinstance(x, complex) else x
+            for x, default in itertools.zip_longest(extra, oracle.defaults)
+        ]
+        limits = torch.finfo(
+            dtype if dtype.is_floating_point or dtype.is_complex else torch.float32
+        )
+        self.parameters = [x(limits) if callable(x) else x for x in self.parameters]
+        if oracle.rounds_parameters and (dtype.is_floating_point or dtype.is_complex):
+            self.parameters = [_as_tensor(x).to(dtype.to_real()).item() for x in self.parameters]
+
+    def tangent(self, position: int) -> Tensor:
+        return alternating_signs(self.call.args[position].shape, 5)
+
+    def _solve(self) -> dict[Quantity, Expected]:
+        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+            return {VALUE: self._solve_integers()}
+        partials = self._partials()
+        answers = {VALUE: partials[()]}
+        for i in self.differentiable:
+            slope = partials[(i,)]
+            slope = replace(slope, dtype=self.coarsest_dtype(Quantity("gradient", (i,))))
+            gradient = replace(slope, value=slope.value.conj().resolve_conj()).times(self.cotangent)
+            if not self.call.args[i].is_complex():
+                gradient = replace(gradient, value=gradient.value.real)
+            answers[Quantity("gradient", (i,))] = gradient.summed_to(self.call.args[i].shape)
+            smooth = self._smooth(partials, order=1)
+            answers[Quantity("tangent", (i,))] = slope.only(smooth).times(self.tangent(i))
+        if not self.dtype.is_complex and self.oracle.order > 1:
+            smooth = self._smooth(partials, order=2)
+            for i, j in itertools.product(self.differentiable, repeat=2):
+                second = partials[tuple(sorted((i, j)))].only(smooth)
+                second = second.times(self.cotangent * self.tangent(i))
+                answers[Quantity("second", (i, j))] = second.summed_to(self.call.args[j].shape)
+        return answers
+
+    def _solve_integers(self) -> Expected:
+        assert self.oracle.on_integers is not None
+        limits = None if self.dtype == torch.bool else torch.iinfo(self.dtype)
+        span = range(2) if limits is None else range(limits.min, limits.max + 1)
+        columns = [x.expand(self.shape).flatten().tolist() for x in self.given]
+        values = [
+            self.oracle.on_integers(span, *point, *self.parameters)
+            for point in zip(*columns, strict=True)
+        ]
+        answer = Expected.exactly(
+            torch.tensor(values, dtype=torch.int64).view(self.shape), self.dtype
+        )
+        for edge in self.edges:
+            if edge.before_promotion and edge.convention:
+                answer = answer.by_convention(self._before_promotion(edge))
+        return answer
+
+    def _partials(self) -> dict[tuple[int, ...], Expected]:
+        """The value and each partial derivative at every point: the formula's, then the edges'."""
+        order = 0 if not self.differentiable else 1 if self.dtype.is_complex else 2
+        wanted = [by for by in self.oracle.partials if len(by) <= order]
+        columns = [x.flatten().tolist() for x in self.operands]
+        answers = [
+            _evaluate(self.oracle, self.dtype, (*point, *self.parameters), len(wanted))
+            for point in zip(*columns, strict=True)
+        ]
+        exact = {
+            by: Rounded.stack([answer[n] for answer in answers], self.shape, self.dtype.is_complex)
+            for n, by in enumerate(wanted)
+        }
+        slopes = [exact[by].value for by in wanted if len(by) == 1]
+        arguments = self._arguments()
+        partials = {}
+        for by, rounded in exact.items():
+            quantity = Quantity(("value", "gradient", "second")[len(by)], by)
+            tracked = quantity._replace(by=tuple(i for i in by if i in self.differentiable))
+            dtype = self.coarsest_dtype(tracked)
+            tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).smallest_normal
+            at = Situation(quantity, rounded.value, exact[()].value, slopes, arguments, tiny)
+            scale = self.oracle.scale(at)
+            partials[by] = Expected.near(rounded, dtype, scale.floor, scale.amplification)
+            if self.dtype.is_complex:
+                partials[by] = partials[by].only(torch.stack(list(self.operands)).isfinite().all(0))
+        return self._with_edges(partials, arguments)
+
+    def _with_edges(
+        self, partials: dict[tuple[int, ...], Expected], arguments: Sequence[Tensor]
+    ) -> dict[tuple[int, ...], Expected]:
+        unclaimed = torch.ones(self.shape, dtype=torch.bool)
+        for edge in self.edges:
+            if edge.before_promotion:
+                where = self._before_promotion(edge)
+            else:
+                where = edge.applies(*arguments) & unclaimed
+                unclaimed = unclaimed & ~where
+            if not where.any():
+                continue
+            for by, expected in partials.items():
+                if len(by) == 2:
+                    rule = edge.second.get((by[0], by[1]), None if edge.gradient is None else ANY)
+                else:
+                    rule = edge.gradient_rule(by[0]) if by else edge.value
+                expected = with_rule(expected, where, rule, arguments, is_value=not by)
+                if edge.convention == "value" or (edge.convention and by):
+                    expected = expected.by_convention(where)
+                partials[by] = expected
+        return partials
+
+    def _smooth(self, partials: dict[tuple[int, ...], Expected], order: int) -> Tensor:
+        """Where the operands are finite and normal, and no partial up to `order` overflows."""
+        limits = torch.finfo(self.dtype)
+        smooth = torch.ones(self.shape, dtype=torch.bool)
+        for position, x in enumerate(self.operands):
+            if position < len(self.call.args) and self.call.args[position] is not None:
+                smooth &= x.isfinite() & ((x == 0) | (x.abs() >= limits.smallest_normal))
+        for by, partial in partials.items():
+            if len(by) <= order:
+                smooth &= ~partial.stated | (partial.value.abs() <= limits.max)
+        return smooth
+
+    def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
+        mask = torch.as_tensor(points).expand(self.shape)
+        if quantity.kind in ("value", "tangent"):
+            return mask
+        return mask.sum_to_size(self.call.args[quantity.by[-1]].shape) > 0
+
+    def lies_on(self, edge: Edge) -> bool:
+        if edge.before_promotion:
+            return bool(edge.applies(*self._ranked()).any())
+        return bool(edge.applies(*self._arguments()).any())
+
+    def _ranked(self) -> list[Tensor]:
+        """`given`, with the input made to outrank the 0-d tensors that stand for numbers."""
+        x, *others = self.given
+        numbers = [
+            isinstance(arg, (int, float, complex)) for arg in self.call.args[: len(self.given)]
+        ]
+        return [torch.atleast_1d(x.to(self.dtype)), *others] if any(numbers[1:]) else self.given
+
+    def _before_promotion(self, edge: Edge) -> Tensor:
+        return edge.applies(*self._ranked()).expand(self.shape or (1,)).reshape(self.shape)
+
+    def _arguments(self) -> list[Tensor]:
+        return [*self.operands, *(torch.tensor(x, dtype=torch.float64) for x in self.parameters)]
+
+    def by_point(self, result: Tensor) -> Tensor:
+        return result
+
+    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Call]:
+        if quantity.kind in ("gradient", "second"):
+            shape = self.call.args[quantity.by[-1]].shape
+            if shape != self.shape:
+                return []
+
+        def repeated(x: Any, count: int) -> Any:
+            if not isinstance(x, Tensor) or x.ndim == 0:
+                return x
+            return x.detach().expand(self.shape)[index].repeat(count)
+
+        # Some faults show only in a kernel's vector loop, and some only in its tail.
+        return [
+            Call(tuple(repeated(x, count) for x in self.call.args), self.call.kwargs)
+            for count in (1, 67)
+            if count < self.shape.numel()
+        ]
+
+    def abscissa(self) -> Tensor:
+        first = next(i for i, x in enumerate(self.call.args) if isinstance(x, Tensor))
+        return self.operands[first].real

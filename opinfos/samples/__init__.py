@@ -1,0 +1,1 @@
+"""The inputs that an op is checked on."""

@@ -1,0 +1,1 @@
+"""torch's private APIs, probes of the installed release, and DTensor."""

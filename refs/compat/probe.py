@@ -1,0 +1,77 @@
+"""Asks the installed torch for the conventions that differ between its releases."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .tracing import constant_when_compiled
+
+
+@constant_when_compiled
+def clamp_tie_goes_to_input() -> bool:
+    """Whether an input on a clamp bound keeps its whole gradient."""
+    return _clamp_gradients()[0] == 1
+
+
+@constant_when_compiled
+def clamp_passes_gradient_at_nan() -> bool:
+    """Whether the input and a tensor bound both get the gradient where one of them is NaN."""
+    return _clamp_gradients()[1] == 1
+
+
+@constant_when_compiled
+def hardtanh_passes_gradient_at_nan() -> bool:
+    """Whether it does so in a short tensor. Where it does, the vectorized loop may not."""
+    return _hardtanh_gradients()[1] == 1
+
+
+@constant_when_compiled
+def clamp_ignores_idle_bound() -> bool:
+    """Whether a number `min` below an integer dtype's range limits nothing, instead of wrapping."""
+    return _zero_clamped_to_minus_one() == [0]
+
+
+@functools.cache
+def _zero_clamped_to_minus_one() -> list[float]:
+    def measure() -> Tensor:
+        return torch.zeros(1, dtype=torch.uint8, device="cpu").clamp_min(-1)
+
+    return _in_plain_torch("integer clamp", measure)
+
+
+@functools.cache
+def _clamp_gradients() -> list[float]:
+    return _gradients_at_zero_and_nan("clamp", lambda x: torch.clamp_min(x, torch.zeros_like(x)))
+
+
+@functools.cache
+def _hardtanh_gradients() -> list[float]:
+    return _gradients_at_zero_and_nan("hardtanh", torch.nn.functional.hardtanh)
+
+
+def _gradients_at_zero_and_nan(name: str, op: Callable[[Tensor], Tensor]) -> list[float]:
+    def measure() -> Tensor:
+        x = torch.tensor([0.0, math.nan], dtype=torch.float32, device="cpu", requires_grad=True)
+        op(x).sum().backward()
+        assert x.grad is not None
+        return x.grad
+
+    return _in_plain_torch(f"{name} gradient", measure)
+
+
+def _in_plain_torch(what: str, measure: Callable[[], Tensor]) -> list[float]:
+    found: list[float] = []
+    # The first use may come inside a tracer, a torch.func transform or inference mode.
+    # All of these are thread-local, so a new thread sees plain eager torch.
+    thread = threading.Thread(
+        target=lambda: found.extend(measure().tolist()), name="primrefs-probe"
+    )
+    thread.start()
+    thread.join()
+    if not found:
+        raise RuntimeError(f"could not measure the {what} of torch {torch.__version__}")
+    return found

@@ -1,0 +1,1 @@
+"""`Op`, and the signatures: promotion, `out=`, in-place forms and argument errors."""

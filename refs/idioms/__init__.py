@@ -1,0 +1,1 @@
+"""Noise and gradient helpers, which stand for no aten op."""

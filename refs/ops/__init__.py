@@ -1,0 +1,1 @@
+"""The definitions, one family of ops to a file."""

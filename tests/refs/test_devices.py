@@ -1,0 +1,219 @@
+"""Device logic on fake CUDA tensors, which need no GPU, and the one test of it that does."""
+
+import contextlib
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from support import each_spec
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from primrefs import decomps, refs
+from primrefs.opinfos.ops import SPECS
+from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
+
+aten = torch.ops.aten
+READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class NoWaiting(TorchDispatchMode):
+    """Refuses each op for which the host would wait for a real device."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        assert not READS_VALUES & set(op.tags), f"{op} waits for a value"
+        result = op(*args, **kwargs)
+        if op in (aten._to_copy.default, aten.copy_.default):
+            source = args[0] if op is aten._to_copy.default else args[1]
+            if source.device != result.device:
+                is_async = kwargs.get("non_blocking") or any(args[2:])
+                assert source.device.type == "cpu", f"{op} waits for a copy from the device"
+                assert is_async, f"{op} waits for a copy to the device"
+        # torch.tensor(values, device=...) is a blocking copy too.
+        assert op is not aten.lift_fresh.default, "torch.tensor waits for its copy"
+        return result
+
+
+class CopyByDispatcher(TorchFunctionMode):
+    """The method `copy_` selects its device first, which a torch built without CUDA cannot."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        function = aten.copy_.default if function is torch.Tensor.copy_ else function
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def fake_devices():
+    with FakeTensorMode(), NoWaiting(), CopyByDispatcher():
+        yield
+
+
+def placed(args, devices):
+    """Fake twins of the tensors among `args`."""
+    devices = iter(devices)
+    return [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=next(devices))
+        if torch.is_tensor(x)
+        else x
+        for x in args
+    ]
+
+
+def on(device, args):
+    return placed(args, itertools.repeat(device))
+
+
+def forms(spec):
+    """A sample of each kind of dtype, and for float32 one of each mix of numbers and ranks."""
+    found = {}
+    for dtype in {torch.int8, torch.float16, torch.float32, torch.complex64} & set(spec.dtypes):
+        for _, (args, _) in spec.calls("cpu", dtype):
+            shape = [min(x.ndim, 1) if torch.is_tensor(x) else type(x) for x in args]
+            # ATEN refuses this bound, which is beyond float32.
+            if 1e39 not in [abs(x) for x in args if isinstance(x, float)]:
+                found.setdefault((dtype, dtype == torch.float32 and repr(shape)), args)
+    return list(found.values())
+
+
+def assert_like(got, wanted, device="cuda:1"):
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
+        assert (str(ours.device), ours.shape, ours.dtype) == (device, theirs.shape, theirs.dtype)
+
+
+@pytest.fixture(autouse=True)
+def _two_devices(monkeypatch):
+    """Fake tensors start CUDA if there is any, and a machine with one GPU has no second."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        lambda x: x.sum().item(),
+        lambda x: aten.nonzero(x),
+        lambda x: x.cpu(),
+        lambda x: torch.ones(()).to(x.device),
+        lambda x: torch.tensor(1.0),
+    ],
+)
+def test_waiting_is_noticed(waiting):
+    with fake_devices(), pytest.raises(AssertionError, match="waits for"):
+        waiting(torch.empty(2, device="cuda"))
+
+
+@each_spec
+def test_a_result_is_on_its_operands_device(spec, semantics):
+    """The second GPU, so that a constant made on plain "cuda" would clash."""
+    op = partial(spec.op, semantics=semantics)
+    for args in forms(spec):
+        wanted = op(*args)
+        with fake_devices():
+            assert_like(op(*on("cuda:1", args)), wanted)
+
+
+@each_spec
+def test_out_in_place_and_table_forms_stay_on_the_device(spec):
+    _, (args, _) = next(spec.calls("cpu", torch.float32))
+    overload = find_overload(getattr(aten, spec.aten_name or spec.name), args)
+    entry, wanted = decomps.table()[overload], spec.op(*args)
+    with fake_devices():
+        *fakes, out = on("cuda:1", [*args, wanted])
+        assert_like(entry(*as_dispatched(overload, fakes)), wanted)
+        if spec.inplace_variant:
+            assert_like(spec.inplace_variant(*fakes), wanted)
+        if spec.supports_out:
+            assert spec.op(*fakes, out=out) is out
+            with pytest.raises(RuntimeError, match="on cuda:1, but the output on cpu"):
+                spec.op(*fakes, out=torch.empty(wanted.shape))
+
+
+def _with_several_tensors():
+    for spec in SPECS.values():
+        _, (args, _) = next(spec.calls("cpu", torch.float32))
+        count = sum(map(torch.is_tensor, args))
+        if count > 1:
+            yield pytest.param(spec.op, count, id=spec.name)
+    yield pytest.param(refs.straight_through, 2, id="straight_through")
+
+
+each_with_several_tensors = pytest.mark.parametrize(("op", "count"), list(_with_several_tensors()))
+
+
+@each_with_several_tensors
+def test_a_cpu_scalar_may_stand_beside_a_device_tensor(op, count):
+    for position, shape in itertools.product(range(count), [(3,), ()]):
+        args = [torch.ones(() if i == position else shape) for i in range(count)]
+        wanted = op(*args)
+        with fake_devices():
+            devices = ["cpu" if i == position else "cuda:1" for i in range(count)]
+            assert_like(op(*placed(args, devices)), wanted)
+
+
+@each_with_several_tensors
+@pytest.mark.parametrize(("stray", "shape"), [("cpu", (3,)), ("cuda:0", (3,)), ("cuda:0", ())])
+def test_other_mixes_of_devices_are_refused(op, count, stray, shape):
+    for position in range(count):
+        args = [torch.ones(shape if i == position else (3,)) for i in range(count)]
+        devices = [stray if i == position else "cuda:1" for i in range(count)]
+        with fake_devices(), pytest.raises(RuntimeError, match=r"same device|different devices"):
+            op(*placed(args, devices))
+
+
+WITHOUT_A_SPEC = {
+    "apply_where": lambda x: refs.apply_where(x > 0, torch.mul, x, x.sum()),
+    "clip_grad": lambda x: refs.clip_grad(x, -1, 1),
+    "exponential_like": refs.exponential_like,
+    "gumbel_like": refs.gumbel_like,
+    "gumbel_softmax": lambda x: [
+        refs.gumbel_softmax(x, tau, hard=True) for tau in (0.5, x.sum(), torch.full((), 0.5))
+    ],
+    "replace_grad": lambda x: refs.replace_grad(x, 0, 1, -1),
+    "straight_through": lambda x: refs.straight_through(x.floor(), x),
+    "zero_nan_grad": refs.zero_nan_grad,
+}
+
+
+def test_no_function_is_left_out():
+    functions = {name.removesuffix("_") for name in refs.__all__ if name.islower()}
+    assert functions == {*SPECS, *WITHOUT_A_SPEC}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_SPEC)
+def test_noise_and_gradient_idioms_stay_on_the_device(name):
+    x = torch.ones(2, 3)
+    wanted = WITHOUT_A_SPEC[name](x)
+    with fake_devices():
+        assert_like(WITHOUT_A_SPEC[name](*on("cuda:1", [x])), wanted)
+
+
+def differentiate(spec, device, watching):
+    _, (args, _) = next(spec.calls("cpu", torch.float32))
+    args = [x.to(device).requires_grad_() if torch.is_tensor(x) else x for x in args]
+    tensors = list(filter(torch.is_tensor, args))
+    with watching:
+        assert_like(torch.autograd.grad(spec.op(*args).sum(), tensors), tensors, device)
+
+
+@each_spec
+def test_the_backward_pass_stays_on_the_device(spec):
+    """On meta tensors, since autograd needs real streams for CUDA."""
+    differentiate(spec, "meta", NoWaiting())
+
+
+@pytest.mark.cuda
+@each_spec
+def test_cuda_itself_reports_no_waiting(spec, monkeypatch):
+    @contextlib.contextmanager
+    def waiting_raises():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.undo()
+    differentiate(spec, "cuda:0", waiting_raises())

@@ -1,0 +1,100 @@
+"""The ATEN refs on the inputs of PyTorch's own OpInfos."""
+
+import pytest
+import torch
+from support import each_spec
+from torch.testing._internal.common_methods_invocations import op_db
+
+from primrefs import refs
+from primrefs.opinfos.oracles.cases import Call
+from primrefs.opinfos.oracles.expected import VALUE
+from primrefs.opinfos.oracles.pointwise import Pointwise
+from primrefs.tools.checking.judging import significant_strides
+
+
+def is_for(info, name):
+    return info.name in (name, f"nn.functional.{name}", f"special.{name}")
+
+
+def upstream(spec):
+    found = [info for info in op_db if is_for(info, spec.name)]
+    assert found
+    return found
+
+
+def attempt(function, sample, **keywords):
+    try:
+        return function(sample.input, *sample.args, **sample.kwargs, **keywords)
+    except Exception as error:
+        return error
+
+
+def assert_matches(spec, sample, got, wanted):
+    """Within torch's default tolerances, or else right where aten has a recorded difference."""
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    assert got.numel() == 0 or significant_strides(got) == significant_strides(wanted)
+    if not (got.is_floating_point() or got.is_complex()):
+        assert torch.equal(got, wanted)
+        return
+    rtol, atol = torch.testing._comparison.default_tolerances(got.dtype)
+    differs = ~torch.isclose(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
+    if got.is_complex():
+        differs &= got.isfinite() | wanted.isfinite()
+    if not differs.any():
+        return
+
+    args = (sample.input, *sample.args, *sample.kwargs.values())
+    if isinstance(spec.oracle, Pointwise):
+        # Only the differing points go to the oracle, which is slow.
+        args = tuple(
+            x.expand(got.shape)[differs] if torch.is_tensor(x) and x.ndim else x for x in args
+        )
+        got, wanted, differs = got[differs], wanted[differs], differs[differs]
+    case = spec.oracle.bind(Call(args, {}), got.dtype, spec.edges)
+    exact = case.expected[VALUE]
+    bound = spec.bounds.of("value", got.dtype)
+    right = exact.stated & (exact.error(got) <= bound)
+    # Near a pole two results can both be within the op's bound, and still far apart.
+    recorded = exact.error(wanted) <= bound
+    for known in spec.known:
+        if known.kind == "value":
+            recorded |= case.touched(known.applies(case), VALUE)
+    assert (right & recorded)[differs.cpu()].all(), (args, got, wanted)
+
+
+@each_spec
+def test_reference_inputs(spec, device):
+    count = 0
+    for info in upstream(spec):
+        for dtype in sorted(info.supported_dtypes(device) - {torch.complex32}, key=str):
+            for sample in info.reference_inputs(device, dtype, set_seed=False):
+                wanted = attempt(info.op, sample)
+                got = attempt(spec.op, sample, semantics=refs.ATEN)
+                if isinstance(wanted, Exception):
+                    assert isinstance(got, type(wanted)), (sample.summary(), wanted, got)
+                else:
+                    assert torch.is_tensor(got), (sample.summary(), got)
+                    assert_matches(spec, sample, got, wanted)
+                count += 1
+    assert count > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "info"),
+    [
+        (name, info)
+        for info in op_db
+        for name in refs.__all__
+        if is_for(info, name) and info.error_inputs_func
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_error_inputs(name, info, device):
+    for bad in info.error_inputs(device):
+        got = attempt(getattr(refs, name), bad.sample_input, semantics=refs.ATEN)
+        wanted = attempt(info.op, bad.sample_input)
+        if torch.is_tensor(wanted):
+            # PyTorch lists a number bound as an error for clamp_min and clamp_max, yet takes it.
+            torch.testing.assert_close(got, wanted)
+        else:
+            assert isinstance(got, bad.error_type), (bad.sample_input.summary(), got)

@@ -1,0 +1,78 @@
+"""The checker's verdict on the refs and the tables, op by op."""
+
+import functools
+
+import pytest
+import torch
+from support import each_spec, inf, nan
+
+from primrefs.opinfos.ops import SPECS
+from primrefs.opinfos.oracles.cases import Call
+from primrefs.opinfos.samples.regions import REGIONS
+from primrefs.opinfos.spec import build_args
+from primrefs.tools import check
+from primrefs.tools.checking.error_profile import ErrorProfile
+from primrefs.tools.reports.text import render
+
+
+@pytest.fixture(scope="module")
+def report_on():
+    return functools.cache(lambda target, name, device: check(target, ops=[name], device=device))
+
+
+@each_spec
+@pytest.mark.parametrize("target", ["refs", "decomps"])
+def test_passes_under_both_presets(report_on, spec, target, device):
+    report = report_on(target, spec.name, device)
+    assert report.passed, render(report)
+    assert len(report.cells) == 2 * len(spec.dtypes)
+    assert all(cell.checked > 10 for cell in report.cells)
+
+
+MENDED_IN = {
+    (name, "sign of a tied zero"): "2.16.0a0" for name in ("clamp", "clamp_min", "clamp_max")
+}
+"""The first tested release whose CPU kernel no longer shows a known difference."""
+
+
+def still_differs(name, known):
+    mended = (name, known.name) in MENDED_IN and torch.__version__ >= MENDED_IN[name, known.name]
+    return pytest.mark.xfail(not mended, reason=known.cause, raises=AssertionError)
+
+
+@pytest.mark.parametrize(
+    ("name", "difference"),
+    [
+        pytest.param(name, known.name, marks=still_differs(name, known))
+        for name, spec in SPECS.items()
+        for known in spec.known
+        if known.example is None  # test_fuzz.py runs the examples
+    ],
+)
+def test_agrees_with_the_cpu_kernel(report_on, name, difference):
+    assert not any(difference in cell.known for cell in report_on("refs", name, "cpu").cells)
+
+
+@each_spec
+def test_every_edge_has_an_example_that_lies_on_it(spec):
+    for edge in spec.edges:
+        case = spec.oracle.bind(Call(build_args(edge.example, edge.dtype), {}), edge.dtype, [])
+        assert case.lies_on(edge), edge.name
+
+
+@each_spec
+def test_samples_name_their_regions(spec):
+    regions = {region for dtype in spec.dtypes for region, _ in spec.calls("cpu", dtype)}
+    assert regions <= set(REGIONS)
+    assert len(regions) >= 10
+
+
+def test_the_error_profile_keeps_the_worst_of_each_sign_and_magnitude():
+    profile, wide = ErrorProfile(), torch.finfo(torch.float64)
+    for pairs in (
+        [(1.0, 0.5), (1.01, 2), (-1.0, 1), (0.0, 9), (inf, 9), (nan, 9), (8.0, nan)],
+        [(1.02, 1), (-1.01, inf), (wide.max, 0), (-5e-324, 3)],
+        [(0.0, 1)],
+    ):
+        profile.add(*torch.tensor(pairs, dtype=torch.float64).T)
+    assert profile.points() == [(-1.01, inf), (-5e-324, 3), (1.01, 2), (wide.max, 0)]

@@ -1,0 +1,1 @@
+"""The checker: it runs the samples through a target, and judges the results."""

@@ -1,0 +1,1 @@
+"""All that the tools need from torch's private APIs."""

@@ -1,0 +1,93 @@
+"""One op on one screen: its formula, its edges with live answers, and its traced graph."""
+
+import functools
+import inspect
+import textwrap
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ... import decomps, refs
+from ...opinfos.ops import SPECS
+from ...opinfos.spec import OpSpec
+from ..checking.answers import edge_requests, show_gradients, show_value
+from ..checking.evaluation import Depth, evaluate
+from ..checking.source import show_call
+from ..errors import UsageError, unknown
+from ..reports.text import columns
+
+
+def signature(spec: OpSpec) -> str:
+    parameters = inspect.signature(spec.op).parameters.values()
+    return (
+        f"refs.{spec.name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
+    )
+
+
+def bounds(spec: OpSpec) -> str:
+    limits = spec.bounds
+    if not limits.value:
+        return "exact"
+    return (
+        f"value {limits.value:g} ULP, gradient {limits.gradient:g}, second order {limits.second:g}"
+    )
+
+
+def traced_graph(spec: OpSpec, semantics: refs.Semantics = refs.STABLE) -> str:
+    """What a backend gets from `decomps.table()` for float32 tensors."""
+    _, call = next(spec.calls("cpu", torch.float32))
+    tensors = [x for x in call.args if isinstance(x, Tensor)]
+    op = spec.torch_op
+    assert op is not None
+    graph = make_fx(
+        lambda xs: op(*xs, *call.args[len(tensors) :]), decomps.table(semantics=semantics)
+    )(tensors).graph
+    graph.eliminate_dead_code()
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    names = dict(zip(inputs, spec.oracle.operand_names, strict=True))
+
+    lines: list[str] = []
+    for node in graph.nodes:
+        if node.op == "call_function":
+            name = getattr(node.target, "overloadpacket", node.target).__name__
+            if name == "full":  # a constant reads best in its place
+                names[node] = repr(node.args[1])
+                continue
+            parts = [names[x] if isinstance(x, torch.fx.Node) else repr(x) for x in node.args]
+            parts += [str(node.kwargs["dtype"])] if "dtype" in node.kwargs else []
+            names[node] = f"t{len(lines)}"
+            lines.append(f"{names[node]} = {name}({', '.join(parts)})")
+        elif node.op == "output":
+            lines.append(f"return {names[node.all_input_nodes[0]]}")
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
+
+
+def explain(name: str) -> str:
+    if name not in SPECS:
+        raise UsageError(unknown("op", name, SPECS))
+    spec = SPECS[name]
+    lines = [signature(spec), "", inspect.getdoc(spec.op) or "", ""]
+    lines += [f"Formula: {spec.oracle.describe()}", f"Error bounds: {bounds(spec)}", "", "Edges"]
+    functions = {
+        f"torch {torch.__version__}": spec.torch_op or spec.op,
+        "ATEN": functools.partial(spec.op, semantics=refs.ATEN),
+        "STABLE": spec.op,
+    }
+    for edge, request in zip(spec.edges, edge_requests(spec).values(), strict=True):
+        rows = [[show_call(name, request.call, torch.float32), "value", "gradient of the sum"]]
+        for title, function in functions.items():
+            depth = Depth(request.differentiable or function is not spec.torch_op)
+            outcome = evaluate(function, request, Depth.GRADIENT if request.may_raise else depth)
+            rows.append([title, show_value(outcome), show_gradients(outcome) or "-"])
+        lines += ["", _wrapped(f"Where {edge.name}: {edge.says}", "  ")]
+        lines += [f"    {line}" for line in columns(rows)]
+    if spec.known:
+        lines += ["", "Where aten is inexact, and the exact answer wins", ""]
+        lines += [_wrapped(f"{known.name}: {known.cause}", "  ") for known in spec.known]
+    graph = textwrap.indent(traced_graph(spec), "  ")
+    return "\n".join([*lines, "", "Traced graph, in float32 under STABLE", "", graph])

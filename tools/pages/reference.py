@@ -1,0 +1,99 @@
+"""The op reference, generated from the edge tables."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ... import refs
+from ...opinfos.ops import SPECS
+from ...opinfos.oracles.cases import Call
+from ...opinfos.spec import OpSpec
+from ..checking.answers import edge_requests, show_gradients, show_value
+from ..checking.evaluation import Depth, Request, evaluate
+from ..checking.source import dtype_name, show_call
+from .explain import bounds, signature
+
+_INTRODUCTION = """\
+# Op reference
+
+`make docs` generates this page from the edge tables, which also drive the tests and the checker.
+
+Each table gives the answers under `STABLE`; the first row that fits an input rules. A list is a
+float32 tensor unless it names its dtype. The gradient is that of the sum of the result, for each
+tensor in turn.
+`ATEN` gives the same, except where the last column says that it follows the installed torch.
+`primrefs explain OP` prints your torch's answers beside these.
+[Accuracy](accuracy.md) says how the bounds are counted, and gives the errors measured.
+"""
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    def line(cells: Sequence[object]) -> str:
+        return "| " + " | ".join(str(cell).replace("|", "\\|") for cell in cells) + " |"
+
+    return [line(header), "|" + "---|" * len(header), *map(line, rows), ""]
+
+
+def _tie_rules() -> list[str]:
+    def gradient(op: Callable[..., Tensor], semantics: refs.Semantics, *args: object) -> str:
+        request = Request("", Call(args, {"semantics": semantics}))
+        return str(show_gradients(evaluate(op, request, Depth.GRADIENT)))
+
+    min_norm = replace(refs.STABLE, clamp_tie="min_norm")
+    zero, nan = torch.tensor(0.0), torch.tensor(math.nan)
+    rows = [
+        [
+            f"`{title}`",
+            *(
+                gradient(op, s, x, *rest)
+                for s, x in ((refs.STABLE, zero), (min_norm, zero), (refs.STABLE, nan))
+            ),
+        ]
+        for title, op, rest in (
+            ("clamp_min(x, 0)", refs.clamp_min, (0,)),
+            ("clamp_min(x, tensor(0.))", refs.clamp_min, (zero,)),
+            ("maximum(x, tensor(0.))", refs.maximum, (zero,)),
+            ("minimum(x, tensor(0.))", refs.minimum, (zero,)),
+            ("relu(x)", refs.relu, ()),
+            ("hardtanh(x, 0, 1)", refs.hardtanh, (0, 1)),
+        )
+    ]
+    header = ["Call", "Gradient at x = 0", 'With `clamp_tie="min_norm"`', "At x = NaN"]
+    return ["## Tie rules side by side", "", *markdown_table(header, rows)]
+
+
+def _section(spec: OpSpec) -> list[str]:
+    rows = []
+    for edge, request in zip(spec.edges, edge_requests(spec).values(), strict=True):
+        outcome = evaluate(spec.op, request, Depth.GRADIENT)
+        example = f"`{show_call(spec.name, request.call, torch.float32)}`"
+        answers = [show_value(outcome), show_gradients(outcome) or ""]
+        if not edge.is_stated:
+            answers = ["", ""]
+        follows = {None: "", "gradient": "torch's gradient", "value": "torch's"}[edge.convention]
+        rows.append([edge.name, edge.says, example, *answers, follows])
+    lines = [f"## {spec.name}", "", f"`{signature(spec)}`", "", inspect.getdoc(spec.op) or "", ""]
+    lines += [
+        f"- Stands for `{spec.aten}`"
+        + (f". In place: `refs.{spec.name}_`" if spec.inplace_variant else ""),
+        f"- Dtypes: {', '.join(map(dtype_name, spec.dtypes))}",
+        f"- Error bounds: {bounds(spec)}",
+        "",
+        *markdown_table(["Where", "Rule", "Example", "Value", "Gradient", "`ATEN`"], rows),
+    ]
+    if spec.known:
+        lines += ["Where aten is inexact, the exact answer wins under both presets:", ""]
+        lines += [*(f"- **{k.name.capitalize()}.** {k.cause}" for k in spec.known), ""]
+    if spec.refusals:
+        lines += ["Calls that only one of aten and the ref takes:", ""]
+        lines += [*(f"- **{r.name.capitalize()}.** {r.cause}" for r in spec.refusals), ""]
+    return lines
+
+
+def render() -> str:
+    sections = [line for spec in SPECS.values() for line in _section(spec)]
+    return "\n".join([_INTRODUCTION, *_tie_rules(), *sections])
