@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .edges import Edge
-from .oracles.cases import Call, Case
+from .oracles.cases import Arguments, Case
 from .oracles.expected import VALUE, Expected, Quantity, widest
 from .oracles.multiprecision import Rounded
 from .samples.draws import Draws, is_inexact
@@ -31,12 +31,12 @@ class Float64Reference:
     def describe(self) -> str:
         return "the OpInfo's own ref, in float64"
 
-    def bind(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
         return _ReferenceCase(self.ref, call, dtype)
 
 
 class _ReferenceCase(Case):
-    def __init__(self, ref: Callable[..., Any], call: Call, dtype: torch.dtype) -> None:
+    def __init__(self, ref: Callable[..., Any], call: Arguments, dtype: torch.dtype) -> None:
         super().__init__(call, dtype, ())
         self.operands = [widest(x) for x in call.args if isinstance(x, Tensor)]
         arrays = [widest(x).numpy() if isinstance(x, Tensor) else x for x in call.args]
@@ -59,7 +59,7 @@ class _ReferenceCase(Case):
     def by_point(self, result: Tensor) -> Tensor:
         return result
 
-    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Call]:
+    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         return []
 
     def abscissa(self) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .edges import Edge, KnownDifference, KnownRefusal
-from .oracles.cases import Call, Case
+from .oracles.cases import Arguments, Case
 from .oracles.expected import Kind
 from .samples.draws import HALVES, Draws
 from .samples.regions import Sample, Sampler
@@ -24,7 +24,7 @@ class Oracle(Protocol):
 
     def describe(self) -> str: ...
 
-    def bind(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> Case: ...
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,9 @@ class OpSpec:
         function: Any = functools.reduce(getattr, self.aten.split(".")[1:], torch)
         return function  # type: ignore[no-any-return]
 
-    def calls(self, device: Any, dtype: torch.dtype, seed: int = 0) -> Iterator[tuple[str, Call]]:
+    def calls(
+        self, device: Any, dtype: torch.dtype, seed: int = 0
+    ) -> Iterator[tuple[str, Arguments]]:
         """Every sample, with its region."""
         examples = [
             Sample("edge examples", build_args(edge.example, dtype))
@@ -101,7 +103,10 @@ class OpSpec:
             if edge.dtype == dtype
         ]
         for sample in [*self.samples(Draws(self.name, dtype, seed)), *examples]:
-            yield sample.region, Call(tuple(_placed(sample, device)), dict(sample.kwargs or {}))
+            yield (
+                sample.region,
+                Arguments(tuple(_placed(sample, device)), dict(sample.kwargs or {})),
+            )
 
     def opinfo(self) -> "ExactOpInfo":
         """The op as a torch `OpInfo`. This loads torch's test machinery."""

@@ -8,7 +8,7 @@ import dataclasses
 import torch
 
 from ..opinfos.ops import SPECS
-from ..opinfos.oracles.cases import Call
+from ..opinfos.oracles.cases import Arguments
 from ..opinfos.oracles.expected import VALUE
 from ..opinfos.oracles.pointwise import Pointwise
 from ..opinfos.samples.draws import HALVES
@@ -26,7 +26,7 @@ def worst_errors(spec: OpSpec, dtype: torch.dtype, device: str = "cpu") -> dict[
     """In ULP, for the value and the gradient under `STABLE`."""
     assert isinstance(spec.oracle, Pointwise)
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device)
-    call = Call((patterns.view(dtype),), {})
+    call = Arguments((patterns.view(dtype),), {})
     # Values and first derivatives need none of the extra bits, which are slow.
     oracle = dataclasses.replace(spec.oracle, cancels=False, order=1)
     case = oracle.bind(call, dtype, spec.edges)

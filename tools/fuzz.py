@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..opinfos.ops import SPECS
-from ..opinfos.oracles.cases import Call
+from ..opinfos.oracles.cases import Arguments
 from ..opinfos.oracles.expected import VALUE
 from ..opinfos.oracles.pointwise import Pointwise
 from ..opinfos.samples.random_calls import RandomCall
@@ -35,7 +35,7 @@ from .checking.targets.eager import Refs
 
 class Trial(NamedTuple):
     spec: OpSpec
-    call: Call
+    call: Arguments
     semantics: str
     depth: Depth
 

@@ -14,7 +14,7 @@ from ..samples.draws import HALVES
 from .expected import VALUE, Expected, Quantity
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -54,7 +54,7 @@ def exponential_tail(exact: Tensor) -> Tensor:
 class Case(ABC):
     """One call of an op. `dtype` is that of its result."""
 
-    def __init__(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> None:
+    def __init__(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> None:
         self.call, self.dtype = call, dtype
         self.edges = [edge for edge in edges if edge.dtype.is_complex == dtype.is_complex]
 
@@ -111,7 +111,7 @@ class Case(ABC):
         return self.by_point(self.expected[VALUE].value)
 
     @abstractmethod
-    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Call]:
+    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         """Smaller calls that compute this element too, smallest first."""
 
     @abstractmethod

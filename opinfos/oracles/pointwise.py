@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..edges import ANY, Edge
-from .cases import Call, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
+from .cases import Arguments, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
 from .expected import VALUE, Expected, Quantity, widest
 from .multiprecision import NO_ANSWER, Rounded, in_mpmath, round_number, working_precision
 
@@ -68,7 +68,7 @@ class Pointwise:
     def describe(self) -> str:
         return str(self.expression()[1])
 
-    def bind(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> "PointwiseCase":
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> "PointwiseCase":
         return PointwiseCase(self, call, dtype, edges)
 
     def given(self, args: Sequence[Any]) -> list[Tensor]:
@@ -111,7 +111,7 @@ def _evaluate(
 
 class PointwiseCase(Case):
     def __init__(
-        self, oracle: Pointwise, call: Call, dtype: torch.dtype, edges: Sequence[Edge]
+        self, oracle: Pointwise, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
         super().__init__(call, dtype, edges)
         self.oracle = oracle
@@ -264,7 +264,7 @@ class PointwiseCase(Case):
     def by_point(self, result: Tensor) -> Tensor:
         return result
 
-    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Call]:
+    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         if quantity.kind in ("gradient", "second"):
             shape = self.call.args[quantity.by[-1]].shape
             if shape != self.shape:
@@ -277,7 +277,7 @@ class PointwiseCase(Case):
 
         # Some faults show only in a kernel's vector loop, and some only in its tail.
         return [
-            Call(tuple(repeated(x, count) for x in self.call.args), self.call.kwargs)
+            Arguments(tuple(repeated(x, count) for x in self.call.args), self.call.kwargs)
             for count in (1, 67)
             if count < self.shape.numel()
         ]

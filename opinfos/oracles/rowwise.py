@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..edges import ANY, Edge
-from .cases import Call, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
+from .cases import Arguments, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
 from .expected import VALUE, Expected, Quantity, widest
 from .multiprecision import NO_ANSWER, Rounded, in_mpmath, round_number, working_precision
 
@@ -45,7 +45,7 @@ class Rowwise:
         scope = "the row so far" if self.outputs == "prefix" else "the row"
         return f"{self.formula(x, total)}, where total is the sum of {self.term(x)} over {scope}"
 
-    def bind(self, call: Call, dtype: torch.dtype, edges: Sequence[Edge]) -> "RowwiseCase":
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> "RowwiseCase":
         return RowwiseCase(self, call, dtype, edges)
 
     def dims(self, args: Sequence[Any]) -> list[int]:
@@ -130,7 +130,7 @@ class RowwiseCase(Case):
     """
 
     def __init__(
-        self, oracle: Rowwise, call: Call, dtype: torch.dtype, edges: Sequence[Edge]
+        self, oracle: Rowwise, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
         super().__init__(call, dtype, edges)
         self.oracle, self.dims = oracle, oracle.dims(call.args)
@@ -258,7 +258,7 @@ class RowwiseCase(Case):
             return result
         return self._as_input(result.reshape(-1, 1).expand(self.rows.shape))
 
-    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Call]:
+    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         if len(self.rows) < 2:
             return []
         numbers = torch.arange(len(self.rows))[:, None]
@@ -269,7 +269,7 @@ class RowwiseCase(Case):
         row = self.oracle.rows(self.call.args[0].detach(), self.dims)[int(number)]
         # Four copies meet every way of picking an output and an input.
         return [
-            Call((x, -1, *self.call.args[2:]), self.call.kwargs)
+            Arguments((x, -1, *self.call.args[2:]), self.call.kwargs)
             for x in (row.clone(), row.repeat(4, 1))
         ]
 

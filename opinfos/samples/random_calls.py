@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..oracles.cases import Call
+from ..oracles.cases import Arguments
 from ..oracles.pointwise import Pointwise
 from ..oracles.rowwise import Rowwise
 from ..spec import OpSpec
@@ -25,12 +25,12 @@ class RandomCall:
         self._styles = rng.sample(_STYLES, rng.choice((1, 1, 2, 3)))
         self._drawn: list[Any] = []
 
-    def __call__(self) -> Call:
+    def __call__(self) -> Arguments:
         oracle, dtype = self._spec.oracle, self._dtype()
         if isinstance(oracle, Rowwise):
-            return Call(self._row_arguments(oracle, dtype), {})
+            return Arguments(self._row_arguments(oracle, dtype), {})
         assert isinstance(oracle, Pointwise)
-        return Call(self._point_arguments(oracle, dtype), {})
+        return Arguments(self._point_arguments(oracle, dtype), {})
 
     def _chance(self, probability: float) -> bool:
         return self._rng.random() < probability

@@ -8,7 +8,7 @@ from support import gradients, inf
 
 from primrefs import refs
 from primrefs.opinfos.ops import SPECS
-from primrefs.opinfos.oracles.cases import Call
+from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.tools import fuzz
 from primrefs.tools.checking.evaluation import Depth
 
@@ -51,7 +51,9 @@ CALLS = {
 @pytest.mark.parametrize("title", CALLS)
 def test_has_no_unexplained_difference(title, preset):
     name, *args = CALLS[title]
-    _, verdict = fuzz.run(fuzz.Trial(SPECS[name], Call(tuple(args), {}), preset, Depth.GRADIENT))
+    _, verdict = fuzz.run(
+        fuzz.Trial(SPECS[name], Arguments(tuple(args), {}), preset, Depth.GRADIENT)
+    )
     assert verdict is None or not verdict.mismatches
 
 

@@ -6,7 +6,7 @@ from support import each_spec
 from torch.testing._internal.common_methods_invocations import op_db
 
 from primrefs import refs
-from primrefs.opinfos.oracles.cases import Call
+from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.oracles.expected import VALUE
 from primrefs.opinfos.oracles.pointwise import Pointwise
 from primrefs.tools.checking.judging import significant_strides
@@ -50,7 +50,7 @@ def assert_matches(spec, sample, got, wanted):
             x.expand(got.shape)[differs] if torch.is_tensor(x) and x.ndim else x for x in args
         )
         got, wanted, differs = got[differs], wanted[differs], differs[differs]
-    case = spec.oracle.bind(Call(args, {}), got.dtype, spec.edges)
+    case = spec.oracle.bind(Arguments(args, {}), got.dtype, spec.edges)
     exact = case.expected[VALUE]
     bound = spec.bounds.of("value", got.dtype)
     right = exact.stated & (exact.error(got) <= bound)

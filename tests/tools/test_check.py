@@ -7,7 +7,7 @@ import torch
 from support import each_spec, inf, nan
 
 from primrefs.opinfos.ops import SPECS
-from primrefs.opinfos.oracles.cases import Call
+from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.samples.regions import REGIONS
 from primrefs.opinfos.spec import build_args
 from primrefs.tools import check
@@ -56,7 +56,7 @@ def test_agrees_with_the_cpu_kernel(report_on, name, difference):
 @each_spec
 def test_every_edge_has_an_example_that_lies_on_it(spec):
     for edge in spec.edges:
-        case = spec.oracle.bind(Call(build_args(edge.example, edge.dtype), {}), edge.dtype, [])
+        case = spec.oracle.bind(Arguments(build_args(edge.example, edge.dtype), {}), edge.dtype, [])
         assert case.lies_on(edge), edge.name
 
 

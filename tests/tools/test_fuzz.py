@@ -13,7 +13,7 @@ from primrefs.decomps.fast import FORMS
 from primrefs.decomps.fast.form import with_forms
 from primrefs.decomps.fast.kit import Kit
 from primrefs.opinfos.ops import SPECS
-from primrefs.opinfos.oracles.cases import Call
+from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.spec import build_args
 from primrefs.tools import fuzz
 from primrefs.tools.checking.evaluation import Depth
@@ -72,7 +72,7 @@ def test_the_cases_reach_every_kind_of_operand():
     ],
 )
 def test_a_recorded_cause_is_needed_for_its_example(spec, cause):
-    call = Call(build_args(cause.example, torch.float32), {})
+    call = Arguments(build_args(cause.example, torch.float32), {})
 
     def verdict(spec):
         return fuzz.run(fuzz.Trial(spec, call, "stable", Depth.GRADIENT))[1]

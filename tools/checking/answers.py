@@ -2,7 +2,7 @@
 
 import torch
 
-from ...opinfos.oracles.cases import Call
+from ...opinfos.oracles.cases import Arguments
 from ...opinfos.oracles.expected import VALUE
 from ...opinfos.spec import OpSpec, build_args
 from .evaluation import Depth, Outcome, Request, evaluate
@@ -16,7 +16,7 @@ def edge_requests(
     requests = {}
     for edge in spec.edges:
         if dtype in (None, edge.dtype):
-            call = Call(build_args(edge.example, edge.dtype, device), {})
+            call = Arguments(build_args(edge.example, edge.dtype, device), {})
             value, gradient = (
                 evaluate(spec.torch_op or spec.op, Request("", call), depth).error is None
                 for depth in (Depth.VALUE, Depth.GRADIENT)

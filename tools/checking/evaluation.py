@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ...opinfos.oracles.cases import Call, Case
+from ...opinfos.oracles.cases import Arguments, Case
 from ...opinfos.oracles.expected import VALUE, Quantity
 from ...opinfos.samples.draws import is_inexact
 
@@ -24,7 +24,7 @@ class Depth(IntEnum):
 @dataclass(frozen=True)
 class Request:
     region: str
-    call: Call
+    call: Arguments
     case: Case | None = None
     """Gives the directions to differentiate in. Without one, the gradient is that of the sum."""
     may_raise: bool = False
@@ -142,7 +142,9 @@ def _evaluate(function: Callable[..., Any], request: Request, depth: Depth) -> O
     return outcome
 
 
-def _tangent(function: Callable[..., Any], call: Call, position: int, direction: Tensor) -> Tensor:
+def _tangent(
+    function: Callable[..., Any], call: Arguments, position: int, direction: Tensor
+) -> Tensor:
     with forward_ad.dual_level():
         args = list(call.args)
         # A dual tensor cannot be an expanded one.

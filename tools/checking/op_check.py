@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...opinfos.oracles.cases import Call
+from ...opinfos.oracles.cases import Arguments
 from ...opinfos.oracles.expected import VALUE
 from ...opinfos.samples.draws import FLOATS, is_inexact
 from ...opinfos.spec import OpSpec, build_args
@@ -73,16 +73,16 @@ class OpCheck:
         """With aten's answers and the exact ones. They do not depend on the target."""
         return [self._prepare(region, call) for region, call in self._calls(dtype)]
 
-    def _calls(self, dtype: torch.dtype) -> Iterator[tuple[str, Call]]:
+    def _calls(self, dtype: torch.dtype) -> Iterator[tuple[str, Arguments]]:
         if dtype not in self.spec.dtypes:
             return
         yield from self.spec.calls(self.device, dtype, self.seed)
         for bad in self.spec.bad_calls:
             # A call in a dtype that the op lacks goes with float32.
             if dtype == (bad.dtype if bad.dtype in self.spec.dtypes else torch.float32):
-                yield "errors", Call(build_args(bad.args, bad.dtype, self.device), {})
+                yield "errors", Arguments(build_args(bad.args, bad.dtype, self.device), {})
 
-    def _prepare(self, region: str, call: Call) -> Prepared:
+    def _prepare(self, region: str, call: Arguments) -> Prepared:
         kernel, plain = self.spec.torch_op, Request(region, call)
         first = evaluate(kernel or self.spec.op, plain, Depth.VALUE)
         if region == "errors":
@@ -234,7 +234,7 @@ def _show(x: object, request: Request) -> str:
     return str(x)
 
 
-def _excerpts(failure: Failed) -> list[Call]:
+def _excerpts(failure: Failed) -> list[Arguments]:
     case, mismatch = failure.request.case, failure.mismatch
     if case is not None and mismatch.kind == "error" and case.cotangent.numel():
         return case.excerpts(VALUE, (0,) * case.cotangent.ndim)

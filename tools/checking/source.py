@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...opinfos.oracles.cases import Call
+from ...opinfos.oracles.cases import Arguments
 from .evaluation import whole_storage
 
 
@@ -50,7 +50,7 @@ def show(x: Any, most: int = 8) -> str:
     return f"<shape {tuple(x.shape)}" + (">" if x.is_contiguous() else f", strides {x.stride()}>")
 
 
-def show_call(name: str, call: Call, usual: torch.dtype | None = None) -> str:
+def show_call(name: str, call: Arguments, usual: torch.dtype | None = None) -> str:
     """A tensor carries its dtype, unless that is the usual one and it has dimensions."""
 
     def argument(x: Any) -> str:
@@ -64,7 +64,7 @@ def show_call(name: str, call: Call, usual: torch.dtype | None = None) -> str:
 class Snippet:
     """One call, with a variable for each of its tensors."""
 
-    def __init__(self, call: Call, prefix: str = "x") -> None:
+    def __init__(self, call: Arguments, prefix: str = "x") -> None:
         self._call = call
         self.variables = {
             i: f"{prefix}{i}" for i, x in enumerate(call.args) if isinstance(x, Tensor)

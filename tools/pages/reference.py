@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import refs
 from ...opinfos.ops import SPECS
-from ...opinfos.oracles.cases import Call
+from ...opinfos.oracles.cases import Arguments
 from ...opinfos.spec import OpSpec
 from ..checking.answers import edge_requests, show_gradients, show_value
 from ..checking.evaluation import Depth, Request, evaluate
@@ -40,7 +40,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> l
 
 def _tie_rules() -> list[str]:
     def gradient(op: Callable[..., Tensor], semantics: refs.Semantics, *args: object) -> str:
-        request = Request("", Call(args, {"semantics": semantics}))
+        request = Request("", Arguments(args, {"semantics": semantics}))
         return str(show_gradients(evaluate(op, request, Depth.GRADIENT)))
 
     min_norm = replace(refs.STABLE, clamp_tie="min_norm")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .... import decomps
-from ....opinfos.oracles.cases import Call
+from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
 from ....refs.compat.missing_api import uses_private_api
 from ....refs.semantics import PRESETS
@@ -40,7 +40,7 @@ class Target(ABC):
         """An outcome for each request, or None where the target lacks the op."""
 
     @abstractmethod
-    def source(self, spec: OpSpec, call: Call, semantics: str, snippet: Snippet) -> list[str]:
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         """Lines that define `run`, which takes the call's tensors and does what the target does."""
 
 
@@ -69,7 +69,7 @@ class Refs(Target):
         keywords = {"semantics": PRESETS[semantics]} if takes_semantics(spec) else {}
         return [evaluate(functools.partial(spec.op, **keywords), r, Depth.ALL) for r in requests]
 
-    def source(self, spec: OpSpec, call: Call, semantics: str, snippet: Snippet) -> list[str]:
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         line, name = import_op(spec)
         keywords = [f"semantics=refs.{semantics.upper()}"] if takes_semantics(spec) else []
         return [line, snippet.function("run", name, *keywords)]
@@ -87,7 +87,7 @@ class Aten(Target):
         op = spec.torch_op
         return [None if op is None else evaluate(op, r, Depth(r.differentiable)) for r in requests]
 
-    def source(self, spec: OpSpec, call: Call, semantics: str, snippet: Snippet) -> list[str]:
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         return [snippet.function("run", str(spec.aten))]
 
 
@@ -130,7 +130,7 @@ class TableTarget(Target):
     def depth(self, spec: OpSpec, request: Request) -> Depth:
         return Depth.GRADIENT
 
-    def _entry(self, spec: OpSpec, call: Call, semantics: str) -> tuple[Any, bool] | None:
+    def _entry(self, spec: OpSpec, call: Arguments, semantics: str) -> tuple[Any, bool] | None:
         """The overload that the table has for this call, and whether it is a composite's kernel."""
         packet = getattr(torch.ops.aten, spec.aten_name or spec.name, None)
         overload = None if packet is None else find_overload(packet, call.args)
@@ -172,7 +172,7 @@ class TableTarget(Target):
     is_ours = False
     """Someone else's entry may lack autograd, or decline a call as not implemented."""
 
-    def source(self, spec: OpSpec, call: Call, semantics: str, snippet: Snippet) -> list[str]:
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         entry = self._entry(spec, call, semantics)
         assert entry is not None
         overload, is_kernel = entry

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....opinfos.oracles.cases import Call
+from ....opinfos.oracles.cases import Arguments
 from ....opinfos.oracles.pointwise import Pointwise
 from ....opinfos.oracles.rowwise import Rowwise
 from ....opinfos.spec import OpSpec
@@ -38,7 +38,7 @@ def stack(requests: Sequence[Request]) -> Request:
         return requests[0]
     columns = zip(*(request.call.args for request in requests), strict=True)
     args = tuple(torch.cat(xs) if isinstance(xs[0], Tensor) else xs[0] for xs in columns)
-    return replace(requests[0], call=Call(args, {}), case=None)
+    return replace(requests[0], call=Arguments(args, {}), case=None)
 
 
 def _lengths(requests: Sequence[Request]) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .... import decomps
-from ....opinfos.oracles.cases import Call
+from ....opinfos.oracles.cases import Arguments
 from ....opinfos.oracles.expected import Quantity
 from ....opinfos.spec import OpSpec
 from ....refs.semantics import PRESETS
@@ -42,7 +42,7 @@ class TracedTarget(Target):
         """Whether this error says that the target has no such op or dtype."""
         return isinstance(error, NotImplementedError)
 
-    def source(self, spec: OpSpec, call: Call, semantics: str, snippet: Snippet) -> list[str]:
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         imports, name = ([], spec.aten) if spec.aten else ([import_op(spec)[0]], import_op(spec)[1])
         inputs = f"inputs = [{', '.join(snippet.names)}]"
         return [*imports, snippet.function("f", name), inputs, *self.wrapper_source(semantics)]
@@ -132,7 +132,7 @@ class TracedTarget(Target):
         return outcomes
 
 
-def _batched(op: Function, calls: Sequence[Call]) -> Function:
+def _batched(op: Function, calls: Sequence[Arguments]) -> Function:
     """One function of all the calls' tensors, generated so that numbers are literals in it."""
     names: list[str] = []
     lines: list[str] = []
