@@ -55,12 +55,14 @@ class Expected:
     stated: Tensor
     convention: Tensor
     """Where the answer is `STABLE`'s own, and `ATEN` follows the installed torch."""
+    raised: Tensor
+    """Where nothing is stated because the formula raised, and no edge says why."""
     dtype: torch.dtype
 
     @classmethod
     def exactly(cls, value: Tensor, dtype: torch.dtype) -> Self:
         zeros = torch.zeros(value.shape, dtype=torch.float64)
-        return cls(value, zeros, zeros, zeros == 0, zeros != 0, dtype)
+        return cls(value, zeros, zeros, zeros == 0, zeros != 0, zeros != 0, dtype)
 
     @classmethod
     def near(
@@ -83,7 +85,8 @@ class Expected:
             value = torch.where(overflows, value * math.inf, value)
             unit = torch.where(overflows, 0.0, unit)
         stated = ~value.isnan() & ~(value.is_complex() & (magnitude > largest / 2))
-        return cls(value, unit, rounded.remainder, stated, torch.zeros_like(stated), dtype)
+        remainder, raised = rounded.remainder.nan_to_num(), rounded.remainder.isnan()
+        return cls(value, unit, remainder, stated, torch.zeros_like(stated), raised, dtype)
 
     def error(self, got: Tensor, signed_zeros: bool = False) -> Tensor:
         """The distance of `got` in ULP. It is inf where a special or exact answer is missed."""
@@ -109,7 +112,7 @@ class Expected:
 
     def map(self, rearrange: Any) -> Self:
         """The same answers with their elements rearranged."""
-        fields = ("value", "unit", "remainder", "stated", "convention")
+        fields = ("value", "unit", "remainder", "stated", "convention", "raised")
         return replace(self, **{name: rearrange(getattr(self, name)) for name in fields})
 
     def ruled(self, where: Tensor, value: Tensor, exact: bool) -> Self:
@@ -123,6 +126,7 @@ class Expected:
             unit=torch.where(where, unit, self.unit),
             remainder=torch.where(where, 0.0, self.remainder),
             stated=self.stated | where,
+            raised=self.raised & ~where,
         )
 
     def with_unit(self, where: Tensor, unit: Tensor) -> Self:
@@ -138,7 +142,7 @@ class Expected:
         return coarser.only(~self.value.isfinite() | (self.value.abs() <= limits.max))
 
     def only(self, where: Tensor) -> Self:
-        return replace(self, stated=self.stated & where)
+        return replace(self, stated=self.stated & where, raised=self.raised & where)
 
     def by_convention(self, where: Tensor) -> Self:
         return replace(self, convention=self.convention | where)
@@ -161,4 +165,5 @@ class Expected:
             remainder=torch.zeros(shape, dtype=torch.float64),
             stated=((~self.stated).sum_to_size(shape) == 0) & fits,
             convention=self.convention.sum_to_size(shape) > 0,
+            raised=self.raised.sum_to_size(shape) > 0,
         )

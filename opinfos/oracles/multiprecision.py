@@ -28,6 +28,8 @@ class Rounded(NamedTuple):
 
 
 NO_ANSWER = (math.nan, 0.0)
+RAISED = (math.nan, math.nan)
+"""No answer, because mpmath raised. The remainder tells the two apart."""
 
 
 def round_number(exact: Any, dtype: torch.dtype) -> tuple[complex, float]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..edges import ANY, Edge
 from .cases import Arguments, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
 from .expected import VALUE, Expected, Quantity, widest
-from .multiprecision import NO_ANSWER, Rounded, in_mpmath, round_number, working_precision
+from .multiprecision import RAISED, Rounded, in_mpmath, round_number, working_precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ def _evaluate(
             try:
                 answers.append(round_number(function(*arguments), dtype))
             except (ZeroDivisionError, ValueError, OverflowError):
-                answers.append(NO_ANSWER)
+                answers.append(RAISED)
     return answers
 
 
