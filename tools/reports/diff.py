@@ -1,6 +1,8 @@
-"""What changed between two reports."""
+"""`primrefs diff`: what changed between two reports."""
 
+import argparse
 from collections.abc import Iterator
+from typing import Any
 
 from .report import EdgeAnswer, Report
 
@@ -73,3 +75,16 @@ def _cells(before: Report, a: str, after: Report, b: str) -> Iterator[str]:
 def render(before: Report, after: Report) -> str:
     lines = changes(before, after) or ["No changes."]
     return "\n".join([f"before: {before.heading}", f"after:  {after.heading}", "", *lines])
+
+
+def add_parser(commands: Any) -> None:
+    diff = commands.add_parser("diff", help="say what changed between two JSON reports")
+    diff.set_defaults(run=_diff)
+    diff.add_argument("before", metavar="A.json")
+    diff.add_argument("after", metavar="B.json")
+
+
+def _diff(options: argparse.Namespace) -> int:
+    before, after = Report.load(options.before), Report.load(options.after)
+    print(render(before, after))
+    return 1 if changes(before, after) else 0

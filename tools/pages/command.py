@@ -1,0 +1,17 @@
+"""`primrefs explain`."""
+
+import argparse
+from typing import Any
+
+
+def add_parser(commands: Any) -> None:
+    explain = commands.add_parser("explain", help="show an op's formula, edges and traced graph")
+    explain.set_defaults(run=_explain)
+    explain.add_argument("op")
+
+
+def _explain(options: argparse.Namespace) -> int:
+    from .explain import explain
+
+    print(explain(options.op))
+    return 0
