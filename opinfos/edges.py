@@ -1,15 +1,12 @@
-"""The data that says what an op does where its formula is silent, and where aten is wrong."""
+"""The data that says what an op does where its formula is silent."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from .oracles.cases import Case
 
 
 class Unstated(Enum):
@@ -57,43 +54,6 @@ class Edge:
 
     def gradient_rule(self, operand: int) -> Rule:
         return None if self.gradient is None else self.gradient[operand]
-
-
-@dataclass(frozen=True)
-class KnownDifference:
-    """Inputs on which aten is inexact or disagrees with itself, so that the exact answer wins.
-
-    It excuses a difference from aten only where the other judge agrees with the result.
-    """
-
-    name: str
-    cause: str
-    kind: Literal["value", "gradient"]
-    applies: Callable[["Case"], Tensor | bool]
-    """Marks the points of a sample, or all of it."""
-    instead: Callable[..., Tensor] | None = None
-    """Torch code that judges in place of the kernel where the oracle defers to torch."""
-    floor: float = 0.0
-    """aten's formula cancels terms of this size, so an outside target may lose their ULP too."""
-    example: tuple[Any, ...] | None = None
-    """Arguments that show it, if no sample does. A list stands for a float32 tensor."""
-
-
-@dataclass(frozen=True)
-class KnownRefusal:
-    """A call that only one side takes. If that is the ref, the exact answer is its only judge."""
-
-    name: str
-    cause: str
-    message: str
-    """A regular expression that the error matches."""
-    example: tuple[Any, ...]
-    """A list stands for a float32 tensor."""
-    applies: Callable[..., bool] = lambda *args: True
-    """Takes the call's arguments."""
-    only_stable: bool = False
-    by: Literal["aten", "ref"] = "aten"
-    """The side that refuses."""
 
 
 def apply_rule(rule: float | Callable[..., Tensor], *operands: Tensor) -> Tensor:

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.testing._internal.common_dtype import _dispatch_dtypes
 from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
 
-from .samples.draws import is_inexact
+from .samples.draws import build_args, is_inexact
 from .samples.regions import SMOOTH_REGIONS
-from .spec import OpSpec, build_args
 
 
 class ExactOpInfo(OpInfo):
     """`sample_inputs` are smooth and `reference_inputs` are all. A sample's name is its region."""
 
-    def __init__(self, spec: OpSpec) -> None:
+    def __init__(self, spec: Any) -> None:
+        """`spec` is an `OpSpec`, whose module imports this one."""
         self.spec = spec
         # An OpInfo with a torch op's name adopts torch's own variants unless it is told of none.
         variants: dict[str, Any] = {

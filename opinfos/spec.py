@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from .edges import Edge, KnownDifference, KnownRefusal
+from .differences import KnownDifference, KnownRefusal
+from .edges import Edge
 from .oracles.cases import Arguments, Case
 from .oracles.expected import Kind
 from .samples.draws import HALVES, Draws
+from .samples.draws import build_args as build_args
 from .samples.regions import Sample, Sampler
 
 if TYPE_CHECKING:
@@ -51,13 +53,6 @@ class BadCall:
     message: str
     """A regular expression that the ref's message matches."""
     dtype: torch.dtype = torch.float32
-
-
-def build_args(args: Sequence[Any], dtype: torch.dtype, device: Any = "cpu") -> tuple[Any, ...]:
-    """Arguments from their notation in a table: each list becomes a tensor."""
-    return tuple(
-        torch.tensor(x, dtype=dtype, device=device) if isinstance(x, list) else x for x in args
-    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

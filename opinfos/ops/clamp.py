@@ -11,7 +11,8 @@ from sympy import Piecewise
 from torch import Tensor
 
 from ... import refs
-from ..edges import Edge, KnownDifference, KnownRefusal, any_nan
+from ..differences import KnownDifference, KnownRefusal
+from ..edges import Edge, any_nan
 from ..oracles.cases import Case
 from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, FLOATS, INTEGERS, Draws

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..edges import ANY, Edge, KnownDifference, KnownRefusal, any_nan
+from ..differences import KnownDifference, KnownRefusal
+from ..edges import ANY, Edge, any_nan
 from ..oracles.cases import Case
 from ..samples.draws import HALVES, Draws, special_values
 from ..samples.regions import Sample

@@ -8,7 +8,8 @@ from sympy import Piecewise, exp
 from sympy.codegen.cfunctions import log1p
 
 from ... import refs
-from ..edges import Edge, KnownDifference
+from ..differences import KnownDifference
+from ..edges import Edge
 from ..oracles.cases import Scale, Situation
 from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws

@@ -10,7 +10,8 @@ from sympy import Piecewise, exp, log, re
 from torch import Tensor
 
 from ... import refs
-from ..edges import ANY, Edge, KnownDifference
+from ..differences import KnownDifference
+from ..edges import ANY, Edge
 from ..oracles.cases import Case, Scale, Situation, exponential_tail
 from ..oracles.pointwise import Pointwise
 from ..oracles.rowwise import Rowwise

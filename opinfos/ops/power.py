@@ -9,7 +9,8 @@ from sympy import Eq, Mod, Piecewise, exp, log
 from torch import Tensor
 
 from ... import refs
-from ..edges import ANY, Edge, KnownDifference, KnownRefusal, any_nan
+from ..differences import KnownDifference, KnownRefusal
+from ..edges import ANY, Edge, any_nan
 from ..oracles.cases import Case, Scale, Situation
 from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws

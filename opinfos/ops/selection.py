@@ -9,7 +9,8 @@ from sympy import Piecewise
 from torch import Tensor
 
 from ... import refs
-from ..edges import Edge, KnownDifference, any_nan
+from ..differences import KnownDifference
+from ..edges import Edge, any_nan
 from ..oracles.cases import Case
 from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws

@@ -8,7 +8,8 @@ from sympy import exp, log
 from torch import Tensor
 
 from ... import refs
-from ..edges import ANY, Edge, KnownDifference
+from ..differences import KnownDifference
+from ..edges import ANY, Edge
 from ..oracles.cases import Case, Scale, Situation, exponential_tail
 from ..oracles.rowwise import Rowwise
 from ..samples.draws import FLOATS, Draws

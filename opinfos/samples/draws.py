@@ -24,6 +24,13 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def build_args(args: Sequence[Any], dtype: torch.dtype, device: Any = "cpu") -> tuple[Any, ...]:
+    """Arguments from their notation in a table: each list becomes a tensor."""
+    return tuple(
+        torch.tensor(x, dtype=dtype, device=device) if isinstance(x, list) else x for x in args
+    )
+
+
 def special_values(dtype: torch.dtype) -> list[Any]:
     """The values at which ops change their behaviour. The first nine are the most telling."""
     if dtype == torch.bool:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ....opinfos.edges import KnownDifference
+from ....opinfos.differences import KnownDifference
 from ....opinfos.oracles.expected import VALUE, Expected, Quantity, identical, ulp, widest
 from ....opinfos.samples.draws import is_inexact
 from ....opinfos.spec import OpSpec

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ....opinfos.edges import KnownRefusal
+from ....opinfos.differences import KnownRefusal
 from ....opinfos.oracles.cases import Case
 from ....opinfos.oracles.expected import VALUE
 from ....opinfos.spec import OpSpec

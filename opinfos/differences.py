@@ -1,0 +1,46 @@
+"""The recorded ways in which aten and a ref part, each with its cause."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from .oracles.cases import Case
+
+
+@dataclass(frozen=True)
+class KnownDifference:
+    """Inputs on which aten is inexact or disagrees with itself, so that the exact answer wins.
+
+    It excuses a difference from aten only where the other judge agrees with the result.
+    """
+
+    name: str
+    cause: str
+    kind: Literal["value", "gradient"]
+    applies: Callable[[Case], Tensor | bool]
+    """Marks the points of a sample, or all of it."""
+    instead: Callable[..., Tensor] | None = None
+    """Torch code that judges in place of the kernel where the oracle defers to torch."""
+    floor: float = 0.0
+    """aten's formula cancels terms of this size, so an outside target may lose their ULP too."""
+    example: tuple[Any, ...] | None = None
+    """Arguments that show it, if no sample does. A list stands for a float32 tensor."""
+
+
+@dataclass(frozen=True)
+class KnownRefusal:
+    """A call that only one side takes. If that is the ref, the exact answer is its only judge."""
+
+    name: str
+    cause: str
+    message: str
+    """A regular expression that the error matches."""
+    example: tuple[Any, ...]
+    """A list stands for a float32 tensor."""
+    applies: Callable[..., bool] = lambda *args: True
+    """Takes the call's arguments."""
+    only_stable: bool = False
+    by: Literal["aten", "ref"] = "aten"
+    """The side that refuses."""
