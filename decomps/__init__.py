@@ -1,8 +1,8 @@
 """The refs as decompositions. Importing this package registers nothing."""
 
 from .compiled.backends import backend
-from .eager.blocks import use
+from .eager.blocks import suspended, use
 from .registration import register
 from .tables import table
 
-__all__ = ["backend", "register", "table", "use"]
+__all__ = ["backend", "register", "suspended", "table", "use"]

@@ -2,6 +2,7 @@
 
 from .idioms.gradients import apply_where, clip_grad, replace_grad, straight_through, zero_nan_grad
 from .idioms.noise import exponential_like, gumbel_like, gumbel_softmax
+from .idioms.zeros import strong_zeros
 from .ops.clamp import (
     clamp,
     clamp_,
@@ -61,6 +62,7 @@ __all__ = [
     "softmax",
     "softplus",
     "straight_through",
+    "strong_zeros",
     "xlog1py",
     "xlogy",
     "xlogy_",

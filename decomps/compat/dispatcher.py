@@ -3,6 +3,7 @@
 A table sees an op after autograd has, so it cannot change a gradient. These hooks come before.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -115,34 +116,44 @@ def _python_kernel(op: OpOverload, key: DispatchKey, hook: Hook) -> Kernel:
 class EagerHooks:
     """Hooks in the C++ dispatcher. They serve every thread, for as long as any needs them."""
 
-    _MOST_REMOVALS = 32
-    """torch never frees some 18 kB of each installation, so hooks that keep coming back stay."""
+    _MOST_REMOVALS = 2
+    """Installing takes milliseconds and leaks memory in torch, so hooks that come back stay."""
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._users = self._removals = 0
         self._libraries: dict[OpOverload, torch.library.Library] = {}
+        self._covered: collections.deque[object] = collections.deque(maxlen=8)
+
+    def acquire(self, ops: Mapping[OpOverload, object]) -> None:
+        with self._lock:
+            if not any(ops is covered for covered in self._covered):
+                for op in ops:
+                    if op not in self._libraries:
+                        self._libraries[op] = self._install(op)
+                self._covered.appendleft(ops)
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            # torch frees a removed kernel at once, even if another thread is entering it.
+            unused = self._libraries and self._users == 0 and threading.active_count() == 1
+            if unused and self._removals < self._MOST_REMOVALS:
+                self._removals += 1
+                self._remove_all()
 
     @contextlib.contextmanager
     def installed(self, ops: Mapping[OpOverload, object]) -> Iterator[None]:
-        with self._lock:
-            for op in ops:
-                if op not in self._libraries:
-                    self._libraries[op] = self._install(op)
-            self._users += 1
+        self.acquire(ops)
         try:
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                # torch frees a removed kernel at once, even if another thread is entering it.
-                unused = self._users == 0 and threading.active_count() == 1
-                if unused and self._removals < self._MOST_REMOVALS:
-                    self._removals += 1
-                    self._remove_all()
+            self.release()
 
     def _remove_all(self) -> None:
+        self._covered.clear()
         while self._libraries:
             _uninstall(*self._libraries.popitem())
 
@@ -151,26 +162,30 @@ class EagerHooks:
         library = torch.library.Library("aten", "IMPL")
         for key in _autograd_keys():
             stock = torch.library.get_kernel(op, key).call_boxed
-            library.impl(op, self._kernel(op, stock, lambda: True), key.name, with_keyset=True)
-
+            library.impl(op, self._kernel(op, stock), key.name, with_keyset=True)
         # Inference mode skips the autograd keys. Nothing skips BackendSelect, and these ops leave
         # it free.
-        def below(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            return op.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
-
-        kernel = self._kernel(op, below, _skipped_autograd)
+        kernel = self._kernel(op, op.redispatch, only_if=_skipped_autograd)
         library.impl(op, kernel, "BackendSelect", with_keyset=True)
         op._dispatch_cache.clear()
         return library
 
-    def _kernel(self, op: OpOverload, stock: Kernel, applies: Callable[[], bool]) -> Kernel:
-        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            args = _with_tensors(op, args)
-            if not applies():
-                return stock(keys, *args, **kwargs)
-            return self._hook(op, functools.partial(stock, keys), args, kwargs)
+    def _kernel(
+        self, op: OpOverload, stock: Kernel, only_if: Callable[[], bool] | None = None
+    ) -> Kernel:
+        hook, second_hook = self._hook, DispatchKey.BackendSelect
+        may_wrap_numbers = len(_tensor_positions(op)) > 1
 
-        _hide_from_dynamo(kernel)
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if may_wrap_numbers:
+                args = _with_tensors(op, args)
+            # Without its key, a call that torch's kernel takes comes through Python only once.
+            keys = keys.remove(second_hook)
+            if only_if is None or only_if():
+                return hook(op, functools.partial(stock, keys), args, kwargs)
+            return stock(keys, *args, **kwargs)
+
+        hide_from_dynamo(kernel)
         return kernel
 
 
@@ -187,7 +202,7 @@ def _skipped_autograd() -> bool:
     return torch.is_inference_mode_enabled() or not below
 
 
-def _hide_from_dynamo(function: Kernel) -> None:
+def hide_from_dynamo(function: Kernel) -> None:
     """As `torch.compiler.disable`, which would import Dynamo.
 
     After a graph break, Dynamo would take a kernel for the user's next frame, and compile it.

@@ -1,65 +1,140 @@
-"""`use`: unmodified eager code on the refs."""
+"""`use` and `suspended`: unmodified eager code on the refs, and off them again."""
 
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from torch._ops import OpOverload
 
-from ...refs.semantics import STABLE, Semantics, require_semantics
-from ..catalog import Ops, select
-from ..compat.dispatcher import (
-    EagerHooks,
-    Hook,
-    Kernel,
-    ThreadState,
-    on_fake_tensors,
-    tracing_context,
-)
-from ..overrides import Overrides, overrides, refs_take
+from ...refs.semantics import STABLE, Semantics
+from ..catalog import Ops
+from ..choices import Choice, choose
+from ..compat import autograd
+from ..compat.dispatcher import EagerHooks, Hook, Kernel, on_fake_tensors, tracing_context
+from ..notices import Line, users_line, warn_once
+from ..overrides import overrides, refs_take
+from .decorating import Function, inside
+from .passes import ended_blocks, follow_backward_passes
+from .scopes import STOCK, SUSPENDED, Scope, Settings, in_force
 
-in_force = ThreadState("primrefs.use")
-"""The innermost `use` block that this thread is in."""
+__all__ = ["Block", "in_force", "observing", "suspended", "use"]
 
-
-@dataclass
-class _Block:
-    kernels: Overrides
-    warned: bool = False
+_F = TypeVar("_F", bound=Function)
 
 
-_observers: list[Hook] = []
+def use(
+    semantics: Semantics | str = STABLE,
+    *,
+    ops: Ops | None = None,
+    exclude: Ops = (),
+    strong_zeros: bool | None = None,
+) -> "Block":
+    """Within the block, eager calls to `ops`, or to all our ops but `exclude`, run on the refs.
+
+    That includes in-place and `out=` forms, and calls inside `torch.nn.functional` and composite
+    ops, but not fused kernels or compiled code. Backward passes get `refs.strong_zeros`: by
+    default, under `STABLE` with no `ops` named.
+
+    A block holds for the thread or asyncio task that enters it. Blocks nest, and the inner one
+    wins for its ops. One can be entered many times, and can decorate a function.
+    """
+    return Block(settings_for(choose(semantics, ops, exclude, strong_zeros)))
+
+
+def suspended() -> "Block":
+    """A block of stock torch, inside `use()` or `enable()`."""
+    return Block(STOCK)
+
+
+@functools.lru_cache(maxsize=64)
+def settings_for(choice: Choice) -> Settings:
+    kernels = overrides(choice.overloads, choice.semantics)
+    return Settings(kernels, choice.strong_zeros, choice.by_name)
+
+
+class Block:
+    """A context manager, and a decorator."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._open: list[Scope] = []
+        self._unused_since: Line | None = users_line()
+
+    def __enter__(self) -> None:
+        self._unused_since = None
+        scope = open_scope(self._settings)
+        self._open.append(scope)
+        in_force.local.set((scope, *in_force.local.get()))
+
+    def __exit__(self, *error: object) -> None:
+        # Other threads and tasks may be in this block too, and blocks need not end in order.
+        stack = in_force.local.get()
+        scope = next((s for s in stack if s in self._open), None) or self._open[-1]
+        self._open.remove(scope)
+        close_scope(scope)
+        in_force.local.set(tuple(s for s in stack if s.is_open))
+        if self._settings.strong_zeros and scope in stack:
+            ended_blocks.remember(scope.first_node)
+
+    def __call__(self, function: _F) -> _F:
+        self._unused_since = None
+        return cast(_F, inside(self, function))
+
+    def __del__(self, warn: Callable[..., None] = warnings.warn_explicit) -> None:
+        if line := self._unused_since:
+            message = (
+                "this primrefs block was never entered, so it did nothing. Put it in a `with` "
+                "statement, or call decomps.enable() for the whole process."
+            )
+            warn(message, UserWarning, line.file, line.number, line.module)
+
+
+def open_scope(settings: Settings) -> Scope:
+    if settings is not STOCK:
+        _follow_programs()
+    _hooks.acquire(settings.kernels)
+    return Scope(settings, first_node=autograd.next_node_number())
+
+
+def close_scope(scope: Scope) -> None:
+    scope.is_open = False
+    _hooks.release()
 
 
 def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    block: _Block | None = in_force.get()
-    if block is None or op not in block.kernels or not refs_take(args):
-        for observer in tuple(_observers):
-            stock = functools.partial(_observed, observer, op, stock)
-        return stock(*args, **kwargs)
-    if on_fake_tensors() or tracing_context() is not None:
-        # A traced graph outlives the block, and torch's caches would hand it to other callers.
-        if not block.warned:
-            block.warned = True
-            warnings.warn(
-                "decomps.use() does not reach compiled or exported code. Choose the semantics "
-                "there, with backend='primrefs' or decomps.table().",
-                stacklevel=1,
-            )
-        return stock(*args, **kwargs)
-    # refs.pow calls aten's pow.
-    with in_force.holding(None):
-        return block.kernels[op](*args, **kwargs)
+    kernel = in_force.kernel(op)
+    if kernel is not None and refs_take(args):
+        if on_fake_tensors() or tracing_context() is not None:
+            # A traced graph outlives the block, and torch's caches would hand it to other callers.
+            _warn_of_tracing()
+            return stock(*args, **kwargs)
+        # refs.pow calls aten's pow.
+        token = in_force.local.set(SUSPENDED)
+        try:
+            result = kernel(*args, **kwargs)
+        finally:
+            in_force.local.reset(token)
+        return stock(*args, **kwargs) if result is NotImplemented else result
+    for observer in tuple(_observers):
+        stock = functools.partial(_observed, observer, op, stock)
+    return stock(*args, **kwargs)
+
+
+def _warn_of_tracing() -> None:
+    warn_once(
+        "decomps.use() does not reach compiled or exported code. Choose the semantics "
+        "there, with backend='primrefs' or decomps.table()."
+    )
+
+
+_hooks = EagerHooks(_dispatch)
+_observers: list[Hook] = []
 
 
 def _observed(observer: Hook, op: OpOverload, stock: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     return observer(op, stock, args, kwargs)
-
-
-_hooks = EagerHooks(_dispatch)
 
 
 @contextlib.contextmanager
@@ -76,21 +151,27 @@ def observing(ops: Mapping[OpOverload, object], observer: Hook) -> Iterator[None
             _observers.remove(observer)
 
 
-def use(
-    semantics: Semantics = STABLE, *, ops: Ops | None = None
-) -> contextlib.AbstractContextManager[None]:
-    """Within the block, this thread's eager calls to `ops`, or to all our ops, run on the refs.
-
-    That includes in-place and `out=` forms, and calls inside `torch.nn.functional` and composite
-    ops, but not fused kernels or compiled code. Blocks nest, and the inner one wins for its ops.
-    """
-    require_semantics(semantics)
-    return _using(overrides(select(ops), semantics))
+@functools.cache
+def _follow_programs() -> None:
+    """These wrappers stay, since a graph may outlive its block. Outside one they change nothing."""
+    follow_backward_passes()
+    autograd.wrap_recomputations(in_force.get, _replaying)
+    autograd.wrap_script_calls(_run_script)
 
 
-@contextlib.contextmanager
-def _using(kernels: Overrides) -> Iterator[None]:
-    outer: _Block | None = in_force.get()
-    block = _Block(kernels if outer is None else outer.kernels | kernels)
-    with _hooks.installed(kernels), in_force.holding(block):
-        yield
+def _replaying(held: Sequence[Settings] | None, function: Function) -> Function:
+    """A checkpoint's second forward pass must run in the blocks of its first, and in no other."""
+    if not held and not in_force.get():
+        return function
+    for settings in (*(held or ()), STOCK):
+        function = Block(settings)(function)
+    return function
+
+
+def _run_script(run: Callable[[], Any]) -> Any:
+    """TorchScript swaps in derivatives of its own after a call or two, so it is left out whole."""
+    if not any(settings.kernels for settings in in_force.get()):
+        return run()
+    warn_once("primrefs does not reach TorchScript, which runs on torch's own ops.")
+    with in_force.holding(None):
+        return run()

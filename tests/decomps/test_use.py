@@ -38,10 +38,16 @@ def softmax_is_stable():
     return F.softmax(torch.full((2,), -INF), 0).tolist() == [0, 0]
 
 
+def on_refs(semantics):
+    """The refs, with the strong zeros that a block of these semantics adds."""
+    add = refs.strong_zeros if semantics == refs.STABLE else lambda result: result
+    return lambda inputs: {name: add(x) for name, x in RefProgram(semantics)(inputs).items()}
+
+
 @pytest.mark.parametrize("semantics", [refs.STABLE, refs.ATEN], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_training_gives_the_values_and_gradients_of_the_refs(semantics, dtype):
-    expected = values_and_gradients(RefProgram(semantics), dtype=dtype)
+    expected = values_and_gradients(on_refs(semantics), dtype=dtype)
     with decomps.use(semantics):
         results = values_and_gradients(StockProgram(), dtype=dtype)
     for name in CASES:
@@ -88,7 +94,7 @@ def test_in_place_forms(name):
         assert IN_PLACE[name](target, *inputs[name][1:]) is target
         return {name: target}
 
-    expected = values_and_gradients(RefProgram(refs.STABLE), [name])[name]
+    expected = values_and_gradients(on_refs(refs.STABLE), [name])[name]
     with decomps.use():
         assert_same_results(values_and_gradients(program, [name])[name], expected)
         with torch.inference_mode():
@@ -247,7 +253,9 @@ def test_a_block_outlasts_that_of_another_thread():
 def test_traced_code_is_left_alone_with_a_warning():
     x = torch.full((2,), -INF, requires_grad=True)
     with decomps.use(), pytest.warns(UserWarning, match="does not reach compiled"):
-        torch.compile(lambda y: y.logsumexp(0), backend="aot_eager")(x).backward()
+        result = torch.compile(lambda y: y.logsumexp(0), backend="aot_eager")(x)
+    with pytest.warns(UserWarning, match="compiled without strong zeros"):
+        result.backward()
     assert x.grad.isnan().all()
     with decomps.use(), pytest.warns(UserWarning, match="does not reach compiled"):
         program = torch.export.export(Function(lambda y: y.softmax(0)), (x,)).run_decompositions()
@@ -269,7 +277,7 @@ def test_bad_arguments_are_named_at_the_call():
     with pytest.raises(ValueError, match=r"'clump'; choose from clamp, .*softmax"):
         decomps.use(ops=["clump"])
     with pytest.raises(TypeError, match=r"refs\.STABLE, refs\.ATEN"):
-        decomps.use("stable")
+        decomps.use(True)
 
 
 def test_in_a_fresh_process_it_loads_no_compiler_fools_no_probe_and_leaves_nothing():

@@ -1,0 +1,93 @@
+"""All that following a program into its backward passes needs from torch's private APIs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+from ...refs.compat.missing_api import uses_private_api
+from ...refs.compat.nodes import Node
+from .dispatcher import hide_from_dynamo
+
+Function = Callable[..., Any]
+
+
+@uses_private_api
+def wrap_backward_passes(wrapper: Callable[[Sequence[Node], bool, Function], Any]) -> None:
+    """Have `wrapper(roots, keeps_graph, run)` stand for every backward pass, in every thread.
+
+    `backward()`, `autograd.grad` and `torch.func` all look up the engine when they are called.
+    """
+
+    class Engine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            given = dict(
+                zip(("tensors", "grad_tensors", "keep_graph"), args, strict=False), **kwargs
+            )
+            roots = [x.grad_fn if isinstance(x, Tensor) else x.node for x in given["tensors"]]
+            run = functools.partial(super().run_backward, *args, **kwargs)
+            return wrapper(roots, given["keep_graph"], run)
+
+    hide_from_dynamo(Engine.run_backward)
+    torch.autograd.Variable._execution_engine = Engine()
+
+
+@uses_private_api
+def wrap_recomputations(
+    capture: Callable[[], object], replay: Callable[[Any, Function], Function]
+) -> None:
+    """Have a checkpoint run `replay(state, function)` in place of its second forward pass.
+
+    `state` is what `capture` gave in the first, or None if that came before this call.
+    """
+
+    def slot(name: str) -> property:
+        def store(owner: object, function: Function) -> None:
+            vars(owner)[name] = function
+            vars(owner).setdefault("primrefs_state", capture())
+
+        return property(lambda o: replay(vars(o).get("primrefs_state"), vars(o)[name]), store)
+
+    checkpoint._CheckpointFrame.recompute_fn = slot("recompute_fn")
+    checkpoint.CheckpointFunction._backward_cls.run_function = slot("run_function")  # type: ignore[attr-defined]
+
+
+@uses_private_api
+def wrap_script_calls(wrapper: Callable[[Function], Any]) -> None:
+    """Have `wrapper(run)` stand for each call from Python into TorchScript."""
+
+    def wrapped(stock: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(functools.partial(stock, *args, **kwargs))
+
+        hide_from_dynamo(call)
+        return call
+
+    for callee in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        callee.__call__ = wrapped(callee.__call__)  # type: ignore[method-assign]
+
+
+@uses_private_api
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+@uses_private_api
+def keeps_graph() -> bool:
+    """Whether the running backward pass leaves its graph for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@uses_private_api
+def saves_through_hooks() -> bool:
+    """Whether a checkpoint or an offloader decides what is kept for the backward pass."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

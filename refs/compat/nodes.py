@@ -1,0 +1,224 @@
+"""All that strong zeros need from torch's private APIs: what an autograd node is and does."""
+
+import contextlib
+import enum
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .missing_api import uses_private_api
+
+Node = Any
+Gradients = Sequence[Tensor | None]
+
+
+class Kind(enum.Enum):
+    ELEMENTWISE = enum.auto()
+    ROWWISE = enum.auto()
+    IN_PLACE_ON_VIEW = enum.auto()
+    CHECKPOINT = enum.auto()
+    """A reentrant one. Its graph is built, and run, in the middle of the backward pass."""
+    COMPILED = enum.auto()
+    UNREGISTERED = enum.auto()
+    """One of torch's that has no class of its own, such as TorchScript's."""
+
+
+def _names(text: str) -> frozenset[str]:
+    """Node classes and aten ops differ in their capitals and underscores."""
+    return frozenset(text.replace("_", "").split())
+
+
+# These pass the upstream gradient on, select from it or scale it by a constant.
+_NEVER_NAN = _names(
+    "add sub rsub where masked_fill clamp clamp_min clamp_max hardtanh relu threshold leaky_relu "
+    "hardshrink softshrink max min maximum minimum fmax fmin nan_to_num native_dropout"
+)
+_POINTWISE_WITHOUT_TAG = _names(
+    "hardswish log_sigmoid prelu_kernel polar mse_loss smooth_l1_loss huber_loss soft_margin_loss "
+    "binary_cross_entropy binary_cross_entropy_with_logits"
+)
+_ROW_OPS = _names(
+    "softmax safe_softmax log_softmax logsumexp logcumsumexp amax amin aminmax norm "
+    "linalg_vector_norm prod cumprod var std var_mean std_mean"
+)
+
+with_strong_zeros: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes of compiled nodes whose backward graphs were traced with strong zeros."""
+
+
+@contextlib.contextmanager
+def noting_strong_zeros() -> Iterator[None]:
+    """AOTAutograd makes a node class for each graph, also for one that it finds in its cache."""
+    before = set(BackwardCFunction.__subclasses__())
+    yield
+    with_strong_zeros.update(set(BackwardCFunction.__subclasses__()) - before)
+
+
+@functools.cache
+def _aten_names() -> dict[str, str]:
+    names = (re.split(r"::|\.", name) for name in torch._C._dispatch_get_all_op_names())
+    # The shortest wins, which is the functional form.
+    aten = sorted((parts[1] for parts in names if parts[0] == "aten"), key=len, reverse=True)
+    return {name.replace("_", ""): name for name in aten}
+
+
+def _is_pointwise(name: str) -> bool:
+    if name not in _aten_names():
+        return False
+    packet = getattr(torch.ops.aten, _aten_names()[name])
+    return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
+
+
+@functools.lru_cache(maxsize=2048)
+@uses_private_api
+def kind_of(node_class: type) -> Kind | None:
+    """None for a node that makes no NaN from a zero, or that strong zeros do not cover.
+
+    An `autograd.Function` joins with `elementwise = True`, or `rowwise = True` and `ctx.row_dims`.
+    """
+    if issubclass(node_class, BackwardCFunction):
+        function = node_class._forward_cls  # type: ignore[attr-defined]
+        if getattr(function, "elementwise", None) is True:
+            return Kind.ELEMENTWISE
+        if getattr(function, "rowwise", None) is True:
+            return Kind.ROWWISE
+        if function is checkpoint.CheckpointFunction:
+            return Kind.CHECKPOINT
+        return Kind.COMPILED if hasattr(function, "_aot_id") else None
+    special = {"CopySlices": Kind.IN_PLACE_ON_VIEW, "CppFunction": Kind.UNREGISTERED}
+    if node_class.__name__ in special:
+        return special[node_class.__name__]
+    name = node_class.__name__.partition("Backward")[0].lower()
+    if name in _ROW_OPS:
+        return Kind.ROWWISE
+    saves = any(attribute.startswith("_saved_") for attribute in vars(node_class))
+    if saves and name not in _NEVER_NAN and (name in _POINTWISE_WITHOUT_TAG or _is_pointwise(name)):
+        return Kind.ELEMENTWISE
+    return None
+
+
+def may_wrap_elementwise(node: Node) -> bool:
+    """For an in-place op on a view. Up to torch 2.13 its node does not say which op it was."""
+    inner = getattr(node, "_wrapped_node", None)
+    return inner is None or kind_of(type(inner)) is Kind.ELEMENTWISE
+
+
+def row_dims(node: Node, ndim: int) -> list[int]:
+    dims = node.row_dims if hasattr(node, "row_dims") else getattr(node, "_saved_dim", None)
+    dims = [dims] if isinstance(dims, int) else dims or range(ndim)
+    # torch hands a negative dim back as an unsigned number.
+    return sorted((d - 2**64 if d >= 2**63 else d) % ndim for d in dims) if ndim else []
+
+
+@uses_private_api
+def running_node() -> Node:
+    """A hook that held its own node would keep the graph alive in a reference cycle."""
+    return torch._C._current_autograd_node()
+
+
+def unsummed_gradients(node: Node, upstream: Gradients) -> Gradients:
+    """Run `node` again. A hook sees its gradients only after the sum over broadcast dimensions."""
+    is_python = isinstance(node, BackwardCFunction)
+    found = node.apply(*upstream) if is_python else node(*upstream)
+    found = found if isinstance(found, tuple) else (found,)
+    if not is_python:
+        return found
+    # `apply` answers for every argument, and the graph has an edge for each tensor only.
+    needed = (g for g, need in zip(found, node.needs_input_grad, strict=False) if need)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+class _FirstClone(TorchDispatchMode):
+    found: Tensor | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports Dynamo here.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if self.found is None and op is torch.ops.aten.clone.default:
+            self.found = result
+        return result
+
+
+def run_on_view(node: Node, upstream: Gradients) -> tuple[Gradients, Tensor | None]:
+    """`unsummed_gradients`, and the view's part of the upstream gradient, which the node copies."""
+    with _FirstClone() as mode:  # type: ignore[no-untyped-call]
+        return unsummed_gradients(node, upstream), mode.found
+
+
+class _KeptHandles(dict[Any, Any]):
+    def __setitem__(self, key: Any, handle: Any) -> None:
+        if handle is not None:
+            self.clear()
+            super().__setitem__(key, handle)
+
+
+@functools.lru_cache(maxsize=2048)
+def _saved_names(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+@uses_private_api
+def allow_second_run(node: Node) -> None:
+    """A checkpoint drops each tensor that it has recomputed as soon as that is read once."""
+    for name in _saved_names(node.__class__):
+        try:
+            found = getattr(node, name)
+        except RuntimeError:
+            return  # The graph has been freed, and the engine will say so.
+        for saved in found if isinstance(found, tuple) else (found,):
+            holder = saved.data if saved is not None and saved.unpack_hook else None
+            if isinstance(holder, checkpoint._Holder):
+                holder.handles = _KeptHandles(holder.handles)
+
+
+@uses_private_api
+def is_cheap_to_read(x: Tensor) -> bool:
+    """Whether Python may look at the values: no device would wait, and nothing traces or maps."""
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and not torch._C._functorch.is_legacy_batchedtensor(x)
+    )
+
+
+@uses_private_api
+def has_own_rules(x: Tensor) -> bool:
+    """Whether `x` is of a subclass, such as `MaskedTensor`, that need not know our primitives.
+
+    A subclass that compilers can flatten, such as `DTensor`, is made to run decomposed ops.
+    """
+    subclass = type(x)
+    if subclass.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return not (
+        hasattr(subclass, "__tensor_flatten__") or subclass.__module__.startswith("torch._subclass")
+    )
+
+
+def under_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def traced_by_aot_autograd(function: Callable[[Tensor], Tensor]) -> Callable[[], None]:
+    """Call the result before `function`, and Dynamo puts that in its graph unopened."""
+
+    def allow() -> None:
+        torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
+
+    allow._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return allow

@@ -1,0 +1,204 @@
+"""Strong zeros: where the upstream gradient is 0, an infinite or NaN slope still gives 0.
+
+No op needs a formula here. A hook on each autograd node repairs what the node has computed, so
+the forward pass pays nothing, and the calls inside composite ops are covered too.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import nodes
+from ..compat.nodes import Gradients, Kind, Node
+from ..compat.tracing import is_exporting, known
+from ..core.arguments import require_tensor
+
+listeners: list[Callable[[str, Tensor], None]] = []
+"""Each is told the name of a node, and how many NaN were taken out of one of its gradients."""
+
+
+def strong_zeros(loss: Tensor) -> Tensor:
+    """`loss`, in whose backward pass a zero from upstream stays zero, whatever slope it meets.
+
+    So an element that `where` has masked out cannot spread NaN. This changes the graph behind
+    `loss`, for every pass through it, and replaces only what would have been NaN.
+    """
+    require_tensor("strong_zeros", loss)
+    if is_exporting() and torch.is_grad_enabled() and loss.requires_grad:
+        raise RuntimeError(
+            "strong_zeros(): an exported program cannot carry this gradient rule. "
+            "For inference, export under torch.no_grad()."
+        )
+    if torch.compiler.is_dynamo_compiling():
+        _keep_whole()
+    return _for_good(loss)
+
+
+def _for_good(loss: Tensor) -> Tensor:
+    if nodes.under_compiled_autograd():
+        raise RuntimeError("strong_zeros(): compiled autograd cannot carry this gradient rule")
+    _hook_for_good([loss])
+    return loss
+
+
+_keep_whole = nodes.traced_by_aot_autograd(_for_good)
+
+
+def _hook_for_good(results: Iterable[object]) -> None:
+    roots = [x.grad_fn for x in results if isinstance(x, Tensor)]
+    found = list(walk(roots, skip=lambda node: _HOOKED in node.metadata))
+    for node, kind in found:
+        if obstacle := why_not(node, kind):
+            raise RuntimeError(f"strong_zeros(): {obstacle}")
+    for node, kind in found:
+        node.metadata[_HOOKED] = True
+        if kind is Kind.CHECKPOINT:
+            node.run_function = functools.partial(_recompute, node.run_function)
+        elif hook(node, kind):
+            node.register_hook(_hook_next_order)
+
+
+_HOOKED = "primrefs.strong_zeros"
+
+
+def _recompute(function: Callable[..., Any], *args: Any) -> Any:
+    results = function(*args)
+    _hook_for_good([results] if isinstance(results, Tensor) else results)
+    return results
+
+
+def _hook_next_order(gradients: Gradients, upstream: Gradients) -> None:
+    if torch.is_grad_enabled():
+        _hook_for_good(gradients)
+
+
+def walk(
+    roots: Iterable[Node], skip: Callable[[Node], bool] | None = None
+) -> Iterator[tuple[Node, Kind]]:
+    """Each node behind `roots` that concerns strong zeros, up to those to `skip`."""
+    seen = {None, *roots}
+    pending = [node for node in seen if node is not None]
+    kind_of = nodes.kind_of
+    while pending:
+        node = pending.pop()
+        kind = kind_of(node.__class__)
+        if kind is not None:
+            if skip is not None and skip(node):
+                continue
+            yield node, kind
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)
+
+
+def why_not(node: Node, kind: Kind) -> str | None:
+    """What keeps strong zeros out of a node that runs a whole graph of its own."""
+    if kind is Kind.COMPILED and type(node) not in nodes.with_strong_zeros:
+        return (
+            "a part of this graph was compiled without strong zeros. Compile it with "
+            "backend='primrefs' and options={'semantics': 'stable'}."
+        )
+    if kind is Kind.UNREGISTERED and "DifferentiableGraph" in node.name():
+        return "a part of this graph is TorchScript, which cannot carry strong zeros."
+    return None
+
+
+def hook(node: Node, kind: Kind) -> Any:
+    """Give `node` strong zeros, if it is of a kind that takes them. Returns the hook's handle."""
+    if kind is Kind.ROWWISE:
+        return node.register_hook(_repair_rows)
+    if kind is Kind.ELEMENTWISE:
+        if len(node.next_functions) > 1:
+            nodes.allow_second_run(node)
+        return node.register_hook(_repair_elements)
+    if kind is Kind.IN_PLACE_ON_VIEW and nodes.may_wrap_elementwise(node):
+        nodes.allow_second_run(getattr(node, "_wrapped_node", node))
+        return node.register_hook(_repair_view)
+    return None
+
+
+def _repair_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
+    suspects = _suspects(gradients)
+    if not suspects or upstream[0] is None:
+        return None
+    node, unused, repaired = nodes.running_node(), upstream[0] == 0, list(gradients)
+    unsummed = None
+    for position, gradient in suspects:
+        terms: Tensor | None = gradient
+        if not _fits(unused, gradient):
+            unsummed = unsummed or nodes.unsummed_gradients(node, upstream)
+            terms = unsummed[position]
+        repaired[position] = _without_nan(node, gradient, terms, unused)
+    return tuple(repaired)
+
+
+def _repair_rows(gradients: Gradients, upstream: Gradients) -> Gradients | None:
+    suspects = _suspects(gradients)
+    zeros = [u == 0 for u in upstream if u is not None] if suspects else []
+    if not zeros:
+        return None
+    node, repaired = nodes.running_node(), list(gradients)
+    for position, gradient in suspects:
+        unused = functools.reduce(torch.logical_and, zeros)
+        for dim in nodes.row_dims(node, gradient.ndim) if unused.ndim else ():
+            is_reduced = unused.ndim < gradient.ndim
+            unused = unused.unsqueeze(dim) if is_reduced else unused.all(dim, keepdim=True)
+        repaired[position] = _without_nan(node, gradient, gradient, unused)
+    return tuple(repaired)
+
+
+def _repair_view(gradients: Gradients, upstream: Gradients) -> Gradients | None:
+    """The first gradient is for the view's whole base, and the others for the op's operands."""
+    suspects = _suspects(gradients)
+    if not suspects or upstream[0] is None:
+        return None
+    node, repaired = nodes.running_node(), list(gradients)
+    for position, gradient in suspects:
+        if position == 0:
+            repaired[0] = _without_nan(node, gradient, gradient, upstream[0] == 0)
+            continue
+        unsummed, part = nodes.run_on_view(node, upstream)
+        if part is not None:
+            repaired[position] = _without_nan(node, gradient, unsummed[position], part == 0)
+    return tuple(repaired)
+
+
+def _suspects(gradients: Gradients) -> list[tuple[int, Tensor]]:
+    return [(i, g) for i, g in enumerate(gradients) if g is not None and _may_hold_nan(g)]
+
+
+def _may_hold_nan(x: Tensor) -> bool:
+    if x.layout is not torch.strided or x.is_nested:
+        return False
+    if not nodes.is_cheap_to_read(x):
+        return not nodes.has_own_rules(x)
+    if x.numel() < 2048:  # `equal` starts sooner than `sum`, and runs slower.
+        return not x.equal(x)
+    total = x.sum().item()
+    return total != total
+
+
+def _fits(mask: Tensor, x: Tensor) -> bool:
+    """Whether `mask` broadcasts to the shape of `x`."""
+    sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
+    return mask.ndim <= x.ndim and all(known(m == n) or known(m == 1) for m, n in sizes)
+
+
+def _without_nan(node: Node, gradient: Tensor, terms: Tensor | None, unused: Tensor) -> Tensor:
+    """`gradient`, summed anew from `terms`, less those that are NaN and `unused`."""
+    if terms is None or not _fits(unused, terms):
+        return gradient
+    # Only NaN goes: a term that is 0 already has a derivative by the upstream gradient.
+    spurious = (terms != terms) & unused
+    for listener in listeners:
+        listener(node.name(), spurious.sum())
+    repaired = terms.masked_fill(spurious, 0)
+    if terms is gradient:
+        return repaired
+    if repaired.is_complex() and not gradient.is_complex():
+        repaired = repaired.real
+    return repaired.sum_to_size(gradient.shape).to(gradient)
