@@ -66,7 +66,7 @@ def complaint(api):
         (untracked_power, "torch._C._len_torch_function_stack"),
         (noise, "torch._assert_async"),
         (register, "torch._decomp.decomposition_table"),
-        (use, "torch._C._stash_obj_in_tls"),
+        (use, "torch._C._autograd._get_sequence_nr"),
         (hook_an_op, "torch._C._dynamo.eval_frame.set_code_exec_strategy"),
         (any_compiler, "torch._functorch.partitioners.min_cut_rematerialization_partition"),
         (inductor, "torch._inductor.decomposition.select_decomp_table"),
