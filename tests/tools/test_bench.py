@@ -1,24 +1,28 @@
 """The benchmark's plumbing, on small tensors. No test here depends on a time."""
 
+import concurrent.futures
+import dataclasses
+import functools
 import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from primrefs.opinfos.samples.regions import Sample
 from primrefs.tools.bench import __main__ as command
-from primrefs.tools.bench import contenders, page, parts, tables, timing, work
+from primrefs.tools.bench import contenders, page, parts, programs, tables, timing, work
 from primrefs.tools.bench.contenders import Contender
 from primrefs.tools.bench.trial import Trial, WrongResult
-from primrefs.tools.bench.work import WORKS, Task
+from primrefs.tools.bench.work import Task, works_of
 from primrefs.tools.compat.profiling import peak_bytes
 
-BY_NAME = {each.name: each for each in WORKS}
+BY_NAME = {each.name: each for op in work.SPECS for each in works_of(op)}
 
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(timing, "_SECONDS", 0)
-    monkeypatch.setattr(timing, "_FEWEST_ROUNDS", 2)
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
     monkeypatch.setattr(command, "keep_freed_memory", lambda: None)
     monkeypatch.setitem(work.SHAPES, "long rows", ((8, 32), 1))
 
@@ -30,8 +34,70 @@ def test_every_work_is_right_as_a_ref(name):
     assert all("ms" in figures[contender] for contender in ("floor", "eager", "ref", "use()"))
 
 
-def test_every_op_has_a_work():
-    assert {each.op for each in WORKS} == set(work.SPECS)
+def add_spec(monkeypatch, op, *args, **kwargs):
+    samples = [Sample("empty", ()), Sample("ordinary", args, kwargs=kwargs)]
+    changes = {"name": "new", "op": op, "aten": None, "edges": (), "samples": lambda draw: samples}
+    monkeypatch.setitem(work.SPECS, "new", dataclasses.replace(work.SPECS["relu"], **changes))
+
+
+def test_a_new_loss_gets_its_rows_from_its_spec(monkeypatch, capsys):
+    logits, labels = torch.linspace(-3, 3, 12).view(4, 3), torch.tensor([0, 2, 1, 1])
+    add_spec(monkeypatch, F.nll_loss, logits, labels, weight=torch.tensor([1.0, 2, 3]))
+    operands = Task(*works_of("new")).operands("cpu")
+    assert [x.shape for x in operands] == [(8, 32), (8,), (32,)]
+    assert [x.requires_grad for x in operands] == [True, False, False]
+    assert 1 < operands[2].min() < operands[2].max() < 3
+    assert command.main(["--parts", "eager", "--ops", "new"]) == 0
+    assert "| `new` |" in capsys.readouterr().out
+
+
+def test_a_new_reduction_meets_every_shape(monkeypatch):
+    add_spec(monkeypatch, lambda x, p, dim: x.norm(p, dim), torch.randn(8, 4), 2, -1)
+    task = Task(*works_of("new"), shape="outer dim", size=(3, 5))
+    assert task.work.shapes == list(work.SHAPES)
+    assert task.applied()(*task.operands("cpu")).shape == (5,)
+
+
+def test_operands_avoid_ties_and_kinks():
+    a, b = Task(BY_NAME["maximum"], dtype=torch.bfloat16, size=(256, 256)).operands("cpu")
+    assert (a != b).all()
+    assert not torch.isin(a.abs().float(), torch.tensor([0, 0.5, 1])).any()
+
+
+def test_stock_torch_is_timed_without_the_hooks_of_use():
+    """Hooks stay after a block while another thread lives, as a progress bar's does."""
+    stock = torch._C._dispatch_dump("aten::clamp")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with contenders.in_use(torch.clamp).scope():
+            assert torch._C._dispatch_dump("aten::clamp") != stock
+        assert torch._C._dispatch_dump("aten::clamp") == stock
+
+
+SMALL = {
+    "chain": {"batch": 2, "states": 32, "length": 3},
+    "vocabulary": {"tokens": 4, "classes": 50},
+    "quantization": {"batch": 2, "width": 32},
+    "policy": {"batch": 16},
+    "transformer": {"batch": 1, "length": 4, "width": 8, "classes": 10},
+}
+
+
+def test_every_step_is_right_under_use_and_reports_time_and_memory(monkeypatch, device):
+    for name, build in programs.PROGRAMS.items():
+        monkeypatch.setitem(programs.PROGRAMS, name, functools.partial(build, **SMALL[name]))
+    rows = list(parts.steps([], device))
+    assert [row["work"] for row in rows] == list(SMALL)
+    for row in rows:
+        assert all(row["figures"][name]["peak_bytes"] > 0 for name in ("eager", "use()"))
+        assert f"| {row['work']} |" in tables.tables({"steps": rows})["steps"]
+
+
+def test_a_step_with_wrong_gradients_is_not_timed():
+    """Stock torch's are NaN on the chain."""
+    chain = programs.chain(**SMALL["chain"])
+    with pytest.raises(WrongResult, match="chain by ours has other gradients"):
+        parts.step_row("chain", chain, [Contender("ours", chain.loss, ours=True)], "cpu")
 
 
 @pytest.mark.parametrize(
@@ -56,6 +122,7 @@ def test_peak_bytes_counts_what_is_held_at_one_time():
     assert peak_bytes(lambda: torch.empty(1000).neg().neg().neg(), "cpu") == 8000
 
 
+@pytest.mark.slow
 def test_the_command_reports_every_contender(tmp_path, capsys, device):
     path = tmp_path / "bench.json"
     assert command.main(["--quick", "--ops", "relu", "--device", device, "--json", str(path)]) == 0
@@ -96,6 +163,16 @@ def test_headlines_count_from_the_faster_of_eager_and_inductor_and_losses_from_i
     assert "| 4.00 | 2.00 to 8.00 |" in tables.headlines(rows)
     assert "In 1 of 3 rows" in tables.losses(rows)
     assert "| `relu` | long rows | float32 | both | 1.05 | 1.20 |" in tables.losses(rows)
+
+
+def test_each_op_counts_once_in_the_cost_of_use():
+    def costing(name, op, ms):
+        return {**row(name, **{"eager": 1, "use()": ms}), "op": op, "elements": 32}
+
+    rows = [costing("x ** 2", "pow", 2), costing("2 ** x", "pow", 8), costing("relu", "relu", 1)]
+    assert (
+        "| 32 float32 | 2.00 | 8.00, `2 ** x` |" in tables.tables({"eager": rows})["eager_summary"]
+    )
 
 
 def test_the_page_keeps_its_prose_and_the_tables_that_a_report_lacks():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ...opinfos.ops import SPECS
 from ..checking.checker import require_device
 from ..errors import UsageError, unknown
 from ..files import require_writable, write_whole
@@ -18,13 +19,13 @@ from .parts import PARTS, backend_row
 from .tables import tables
 from .timing import keep_freed_memory
 from .trial import WrongResult
-from .work import WORKS, Task
+from .work import Task, works_of
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m primrefs.tools.bench",
-        description="Time our backend and refs beside eager torch and stock Inductor.",
+        description="Time use(), our backend and the refs beside eager torch and stock Inductor.",
         allow_abbrev=False,
     )
     parser.add_argument("--ops", metavar="A,B", help="all by default")
@@ -63,20 +64,20 @@ def _machine(device: str) -> dict[str, Any]:
 
 def _run(options: argparse.Namespace) -> None:
     listed = "clamp,pow,logsumexp" if options.quick and options.ops is None else options.ops
-    ops = _chosen("op", listed, (work.op for work in WORKS))
+    ops = _chosen("op", listed, SPECS)
     parts = ["backend"] if options.quick else _chosen("part", options.parts, PARTS)
     require_device(options.device)
     if options.json is not None:
         require_writable(options.json)
 
     keep_freed_memory()
-    works = [work for work in WORKS if work.op in ops]
+    works = [work for op in ops for work in works_of(op)]
     machine, found = _machine(options.device), {}
     print(", ".join(f"{key}: {value}" for key, value in machine.items()))
     print("Times are median ms, with half of the distance between the quartiles.")
     for part in parts:
         if options.quick:
-            firsts = (next(work for work in works if work.op == op) for op in ops)
+            firsts = (works_of(op)[0] for op in ops)
             rows: Iterable[Any] = (backend_row(Task(work), options.device) for work in firsts)
         else:
             rows = PARTS[part](works, options.device)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import decomps
 from ...decomps.compat.compilers import run_inductor, sound_caches
+from ...decomps.eager import blocks
 from ...opinfos.ops import SPECS
 from ..compat.profiling import torch_decompositions_beyond_inductor, torch_ref
 from .work import Task
@@ -40,12 +41,26 @@ def eager(function: Function) -> Contender:
     return Contender("eager", function)
 
 
-def compilers(function: Function) -> list[Contender]:
+@contextlib.contextmanager
+def _block() -> Iterator[None]:
+    try:
+        with decomps.use():
+            yield
+    finally:
+        # A block may leave its hooks in the dispatcher, where they would slow stock torch's turn.
+        blocks._hooks._remove_all()
+
+
+def in_use(function: Function) -> Contender:
+    return Contender("use()", function, ours=True, scope=_block)
+
+
+def compilers(function: Function, presets: Sequence[str] = ("aten", "stable")) -> list[Contender]:
     """Stock Inductor, and our backend under each preset."""
     ours = functools.partial(_compiled, function, backend="primrefs")
     return [
         Contender("inductor", _compiled(function)),
-        *(Contender(name, ours(options={"semantics": name}), True) for name in ("aten", "stable")),
+        *(Contender(name, ours(options={"semantics": name}), True) for name in presets),
     ]
 
 
@@ -63,13 +78,14 @@ def on_torch_decompositions(function: Function, operands: list[Tensor]) -> list[
 
 def without_our_backend(task: Task, compiled: bool) -> list[Contender]:
     """What a model author pays for a ref or for `use()`, and for torch's own ref."""
-    stock, ref = task.applied(), task.applied(SPECS[task.work.op].op)
-    theirs = torch_ref(str(SPECS[task.work.op].aten))
+    spec = SPECS[task.work.op]
+    stock, ref = task.applied(), task.applied(spec.op)
+    theirs = torch_ref(spec.aten) if spec.aten else None
     found = [
         eager(stock),
         *([Contender("torch._refs", task.applied(theirs))] if theirs else []),
         Contender("ref", ref, ours=True),
-        Contender("use()", stock, ours=True, scope=decomps.use),
+        in_use(stock),
     ]
     if compiled:
         found.append(Contender("inductor", _compiled(stock)))

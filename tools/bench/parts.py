@@ -14,9 +14,11 @@ import torch
 from ..checking.source import dtype_name
 from ..compat.profiling import empty_compile_caches, peak_bytes
 from . import contenders
+from .contenders import Contender, Function
+from .programs import PROGRAMS, Program
 from .timing import Timed, interleaved, seconds
 from .trial import Figures, Trial, WrongResult
-from .work import Task, Work, every_task
+from .work import TINY, Task, Work, every_task
 
 Row = dict[str, Any]
 Part = Callable[[Sequence[Work], str], Iterator[Row]]
@@ -28,12 +30,22 @@ def task_row(trial: Trial, figures: Figures) -> Row:
     task = trial.task
     return {
         "work": task.work.name,
+        "op": task.work.op,
         "shape": task.shape,
         "elements": trial.operands[0].numel(),
         "dtype": dtype_name(task.dtype),
         "backward": task.backward,
         "figures": figures,
     }
+
+
+def eager(works: Sequence[Work], device: str) -> Iterator[Row]:
+    """`use()` beside stock torch, forward and backward."""
+    for work in works:
+        for task in (Task(work), Task(work, dtype=torch.bfloat16), Task(work, size=TINY)):
+            trial, function = Trial(task, device), task.applied()
+            field = [contenders.eager(function), contenders.in_use(function)]
+            yield task_row(trial, trial.measure(field, budget=0))
 
 
 def backend_row(task: Task, device: str) -> Row:
@@ -57,7 +69,7 @@ def refs(works: Sequence[Work], device: str) -> Iterator[Row]:
         for task in (
             Task(work, backward=False),
             Task(work),
-            Task(work, backward=False, size=(4, 8)),
+            Task(work, backward=False, size=TINY),
         ):
             trial = Trial(task, device)
             field = contenders.without_our_backend(task, compiled=task.size is None)
@@ -80,12 +92,45 @@ def scaling(works: Sequence[Work], device: str) -> Iterator[Row]:
     for work in (work for work in works if work.name in _SCALED):
         for rows in (1024, 3072, 10240):
             trial = Trial(Task(work, size=(rows, 2048)), device)
-            field = [c for c in contenders.compilers(trial.task.applied()) if c.name != "aten"]
+            field = contenders.compilers(trial.task.applied(), ["stable"])
             figures = trial.measure(field)
             for contender in field:
                 run = functools.partial(trial.run, contender.function)
                 figures[contender.name]["peak_bytes"] = peak_bytes(run, device)
             yield task_row(trial, figures)
+
+
+def step_row(name: str, program: Program, field: Sequence[Contender], device: str) -> Row:
+    """The time and peak memory of a step by each contender, once ours are seen to be right."""
+
+    def results(loss: Function) -> list[torch.Tensor]:
+        value = loss()
+        return [value.detach(), *torch.autograd.grad(value, program.parameters)]
+
+    wanted = results(program.plain_loss or program.loss)
+    for contender in (contender for contender in field if contender.ours):
+        with contender.scope():
+            found = results(contender.function)
+        for got, exact in zip(found, wanted, strict=True):
+            if not (got - exact).norm() <= 1e-3 * exact.norm():
+                raise WrongResult(f"{name} by {contender.name} has other gradients than eager")
+    entries = {c.name: Timed(functools.partial(program.step, c.function), c.scope) for c in field}
+    figures = interleaved(entries, device)
+    for contender_name, (run, scope) in entries.items():
+        with scope():
+            figures[contender_name]["peak_bytes"] = peak_bytes(run, device)
+    return {"work": name, "figures": figures}
+
+
+def steps(works: Sequence[Work], device: str, compiled: bool = False) -> Iterator[Row]:
+    for name, build in PROGRAMS.items():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with torch.device(device):
+            program = build()
+        loss = program.loss
+        rest = contenders.compilers(loss, ["stable"]) if compiled else [contenders.in_use(loss)]
+        yield step_row(name, program, [contenders.eager(loss), *rest], device)
 
 
 def model(works: Sequence[Work], device: str) -> Iterator[Row]:
@@ -107,17 +152,9 @@ def model(works: Sequence[Work], device: str) -> Iterator[Row]:
             logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
         )
 
-    def step(function: contenders.Function) -> list[torch.Tensor]:
-        value = function()
-        return [value.detach(), *torch.autograd.grad(value, list(network.parameters()))]
-
-    field, wanted = [contenders.eager(loss), *contenders.compilers(loss)], step(loss)
-    for contender in (contender for contender in field if contender.ours):
-        for got, exact in zip(step(contender.function), wanted, strict=True):
-            if not (got - exact).norm() <= 1e-3 * exact.norm():
-                raise WrongResult(f"distilgpt2 by {contender.name} has other gradients than eager")
-    entries = {c.name: Timed(functools.partial(step, c.function)) for c in field}
-    yield {"work": "distilgpt2", "figures": interleaved(entries, device)}
+    program = Program(loss, list(network.parameters()), optimizer=None)
+    field = [contenders.eager(loss), *contenders.compilers(loss)]
+    yield step_row("distilgpt2", program, field, device)
 
 
 def importing(works: Sequence[Work], device: str) -> Iterator[Row]:
@@ -130,6 +167,9 @@ def importing(works: Sequence[Work], device: str) -> Iterator[Row]:
 
 
 PARTS: dict[str, Part] = {
+    "eager": eager,
+    "steps": steps,
+    "compiled-steps": functools.partial(steps, compiled=True),
     "backend": backend,
     "refs": refs,
     "compile": compiling,

@@ -1,10 +1,13 @@
 """The benchmark's rows as Markdown tables."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from ...opinfos.ops import SPECS
 from ..pages.reference import markdown_table
 from .parts import Row
+from .work import TINY
 
 PRESETS = ("stable", "aten")
 _MIB = 2**20
@@ -52,6 +55,80 @@ _TASK = ("Work", "Shape", "Dtype", "Passes")
 def _saved(row: Row, *contenders: str) -> str:
     sizes = [row["figures"].get(name, {}).get("saved_bytes") for name in contenders]
     return " / ".join(f"{size / _MIB:.3g}" for size in sizes if size is not None)
+
+
+def _eager_columns(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    columns: dict[str, list[Row]] = {}
+    for row in rows:
+        count = f"{row['elements']}" if row["elements"] == math.prod(TINY) else "2 million"
+        columns.setdefault(f"{count} {row['dtype']}", []).append(row)
+    return columns
+
+
+def _cost(row: Row) -> float:
+    return speed_up(row, "eager", over=["use()"])
+
+
+def eager(rows: Sequence[Row]) -> str:
+    columns = _eager_columns(rows)
+    return _markdown(
+        [
+            "Work",
+            *(f"{name}: {title}" for name in columns for title in ("stock", "`use()` / stock")),
+        ],
+        (
+            [_task(line[0])[0], *(x for r in line for x in (_time(r, "eager"), f"{_cost(r):.2f}"))]
+            for line in zip(*columns.values(), strict=True)
+        ),
+    )
+
+
+def eager_summary(rows: Sequence[Row]) -> str:
+    """Each op counts once, however many rows it has. One that torch lacks does not count."""
+    lines = []
+    rows = [row for row in rows if row["op"] not in SPECS or SPECS[row["op"]].aten]
+    for name, column in _eager_columns(rows).items():
+        mean = statistics.geometric_mean(
+            statistics.geometric_mean(_cost(row) for row in column if row["op"] == op)
+            for op in dict.fromkeys(row["op"] for row in column)
+        )
+        worst = max(column, key=_cost)
+        lines.append([name, f"{mean:.2f}", f"{_cost(worst):.2f}, `{worst['work']}`"])
+    return _markdown(["Elements", "`use()` / stock, geometric mean", "Worst"], lines)
+
+
+def _peak(row: Row, contender: str) -> float:
+    return float(row["figures"][contender]["peak_bytes"] / _MIB)
+
+
+def steps(rows: Sequence[Row]) -> str:
+    return _markdown(
+        ["Step", "Stock, ms", "`use()` / stock", "Stock, MiB", "`use()` / stock"],
+        (
+            [
+                *(row["work"], _time(row, "eager"), f"{_cost(row):.2f}"),
+                *(f"{_peak(row, 'eager'):.3g}", f"{_peak(row, 'use()') / _peak(row, 'eager'):.2f}"),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def compiled_steps(rows: Sequence[Row]) -> str:
+    names = ("eager", "inductor", "stable")
+    times = ("Eager, ms", "Inductor, ms", "`STABLE`, ms")
+    return _markdown(
+        ["Step", *times, "Speed-up", "MiB: eager / Inductor / `STABLE`"],
+        (
+            [
+                row["work"],
+                *(_time(row, name) for name in names),
+                f"{speed_up(row, 'stable', ('eager', 'inductor')):.2f}",
+                " / ".join(f"{_peak(row, name):.3g}" for name in names),
+            ]
+            for row in rows
+        ),
+    )
 
 
 def headlines(rows: Sequence[Row]) -> str:
@@ -148,6 +225,9 @@ def plain(rows: Sequence[Row]) -> str:
 
 
 _TABLES: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
+    "eager": {"eager": eager, "eager_summary": eager_summary},
+    "steps": {"steps": steps},
+    "compiled-steps": {"compiled_steps": compiled_steps},
     "backend": {"backend": backend, "losses": losses, "headlines": headlines},
     "refs": {"refs": refs},
     "compile": {"compile": compiling},

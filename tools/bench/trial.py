@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import one_line
 from .contenders import Contender, Function
-from .timing import Timed, interleaved
+from .timing import BUDGET, Timed, interleaved
 from .work import SHAPES, Task
 
 Figures = dict[str, dict[str, Any]]
@@ -39,21 +39,27 @@ class Trial:
         result = function(*operands)
         if not self.task.backward:
             return [result]
-        return [result, *torch.autograd.grad(result, operands, self.upstream.to(result.dtype))]
+        tracked = [x for x in operands if x.requires_grad]
+        return [result, *torch.autograd.grad(result, tracked, self.upstream.to(result.dtype))]
 
     def plain_pass(self) -> list[Tensor]:
         """Read and write the bytes that the op must, with the cheapest of aten's kernels."""
-        first, *others = (x.detach() for x in self.operands)
+        first, *others = (x.detach() for x in self.operands if x.ndim == 2)
         if self.upstream.shape == first.shape:
             result, upstream = first + others[0] if others else -first, self.upstream
+        elif self.upstream.ndim == 0:
+            result, upstream = torch.stack([x.sum() for x in (first, *others)]), self.upstream
         else:
             dim = SHAPES[self.task.shape][1]
-            result, upstream = first.sum(dim), self.upstream.unsqueeze(dim)
+            result, upstream = first.sum(dim), self.upstream.flatten().unsqueeze(dim)
         return [result, *(x * upstream for x in (first, *others) if self.task.backward)]
 
     @functools.cached_property
     def _exact(self) -> list[Tensor]:
-        wide = [x.detach().double().requires_grad_(x.requires_grad) for x in self.operands]
+        wide = [
+            x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+            for x in self.operands
+        ]
         return [x.detach() for x in self.run(self.task.applied(), wide)]
 
     def _errors(self, function: Function) -> list[float]:
@@ -91,7 +97,7 @@ class Trial:
             "extra_bytes": sum(size for address, size in sizes.items() if address not in given),
         }
 
-    def measure(self, contenders: Sequence[Contender]) -> Figures:
+    def measure(self, contenders: Sequence[Contender], budget: float = BUDGET) -> Figures:
         """torch's failures are recorded, since some of its refs have no gradient. Ours raise."""
         figures: Figures = {"floor": {}}
         entries = {"floor": Timed(self.plain_pass)}
@@ -110,6 +116,6 @@ class Trial:
             figures[contender.name] = dict(self._saved(contender)) if self.task.backward else {}
             run = functools.partial(self.run, contender.function)
             entries[contender.name] = Timed(run, contender.scope)
-        for name, timing in interleaved(entries, self.device).items():
+        for name, timing in interleaved(entries, self.device, budget).items():
             figures[name].update(timing)
         return figures

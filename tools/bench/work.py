@@ -1,14 +1,16 @@
 """What is timed: each op's calls, and the shapes and dtypes that they meet."""
 
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...opinfos.ops import SPECS
+from ...opinfos.spec import OpSpec
 
 SHAPES = {
     "long rows": ((1024, 2048), 1),
@@ -18,51 +20,93 @@ SHAPES = {
 }
 """About two million elements each, and the dimension that an op over rows takes."""
 
+TINY = (4, 8)
+"""A size at which a call's time is that of its Python."""
+
 DIM = object()
 
 
 @dataclass(frozen=True)
+class Operand:
+    """A tensor of a task's size, with values in a span."""
+
+    low: float
+    high: float
+    axes: tuple[int, ...] = (0, 1)
+    """Which of the two sizes it has. A weight for each column has only the second."""
+    labels: bool = False
+    """It holds the numbers of columns instead."""
+
+    def draw(self, size: Sequence[int], dtype: torch.dtype, seeded: torch.Generator) -> Tensor:
+        shape = [size[axis] for axis in self.axes]
+        if self.labels:
+            return torch.randint(size[1], shape, generator=seeded)
+        middle, width = (self.low + self.high) / 2, self.high - self.low
+        x = (middle + torch.randn(shape, generator=seeded) * width / 8).to(dtype)
+        # Ops have their kinks and poles at multiples of a half.
+        plain = (x > self.low) & (x < self.high) & ((x * 2).frac() != 0)
+        return x.where(plain, x.flatten()[plain.flatten().byte().argmax()])
+
+
+@dataclass(frozen=True)
 class Work:
-    """A call. Among its arguments `...` stands for a tensor, and `DIM` for the shape's dim."""
+    """A call. Among its arguments an `Operand` stands for a tensor, and `DIM` for a shape's dim."""
 
     name: str
     op: str
-    args: tuple[Any, ...] = (...,)
-    positive: bool = False
-    """Whether it needs positive operands."""
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
     off_width: bool = False
     """Whether an elementwise op also gets the odd sizes."""
 
     @property
+    def arguments(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    @property
     def shapes(self) -> list[str]:
-        if DIM in self.args:
+        if DIM in self.arguments:
             return list(SHAPES)
         return ["long rows", "odd sizes"] if self.off_width else ["long rows"]
 
 
-def _plain(*ops: str, args: tuple[Any, ...] = (...,), **options: bool) -> list[Work]:
-    return [Work(op, op, args, **options) for op in ops]
+def ordinary_work(spec: OpSpec) -> Work:
+    """The op's first ordinary sample, grown to the benchmark's sizes."""
+    call = next(call for region, call in spec.calls("cpu", torch.float32) if region == "ordinary")
+    first = next(x for x in call.args if isinstance(x, Tensor))
+
+    def grown(name: str | None, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return DIM if name == "dim" else x
+        if not x.is_floating_point():
+            return Operand(0, 0, axes=(0,), labels=True)
+        axes = (0, 1) if x.shape == first.shape else (1,)
+        return Operand(x.min().item(), x.max().item(), axes)
+
+    names = itertools.chain(inspect.signature(spec.op).parameters, itertools.repeat(None))
+    args = tuple(grown(name, x) for name, x in zip(names, call.args, strict=False))
+    return Work(spec.name, spec.name, args, {k: grown(k, x) for k, x in call.kwargs.items()})
 
 
-WORKS = [
-    Work("clamp", "clamp", (..., -0.5, 0.5), off_width=True),
-    *_plain("clamp_min", "clamp_max", args=(..., 0.5)),
-    Work("clamp_min, tensor bound", "clamp_min", (..., ...)),
-    *_plain("hardtanh", args=(..., -0.5, 0.5)),
-    *_plain("relu", "nan_to_num"),
-    *_plain("maximum", "minimum", args=(..., ...)),
-    Work("x ** y", "pow", (..., ...), positive=True, off_width=True),
+_X, _POSITIVE = Operand(-4, 4), Operand(0.2, 3.2)
+
+_BY_HAND = [
+    Work("clamp", "clamp", (_X, -0.5, 0.5), off_width=True),
+    Work("clamp_min", "clamp_min", (_X, 0.5)),
+    Work("clamp_min, tensor bound", "clamp_min", (_X, _X)),
+    Work("clamp_max", "clamp_max", (_X, 0.5)),
+    Work("x ** y", "pow", (_POSITIVE, _POSITIVE), off_width=True),
     *(
-        Work(f"x ** {y}", "pow", (..., y), positive=True, off_width=y == 1.5)
+        Work(f"x ** {y}", "pow", (_POSITIVE, y), off_width=y == 1.5)
         for y in (1.5, 2.5, 3.5, -1.5, 0.5, 2, 5, 1.75)
     ),
-    Work("2 ** x", "pow", (2, ...)),
-    *_plain("logsumexp", "softmax", "log_softmax", "logcumsumexp", args=(..., DIM)),
-    *_plain("logaddexp", "logaddexp2", args=(..., ...)),
-    *_plain("sigmoid", "logsigmoid", "softplus"),
-    *_plain("xlogy", "xlog1py", args=(..., ...), positive=True),
-    *_plain("entr", positive=True),
+    Work("2 ** x", "pow", (2, _X)),
 ]
+"""For ops whose speed depends on which operands are numbers, and on which numbers."""
+
+
+def works_of(op: str) -> list[Work]:
+    return [work for work in _BY_HAND if work.op == op] or [ordinary_work(SPECS[op])]
 
 
 @dataclass(frozen=True)
@@ -75,15 +119,16 @@ class Task:
     """In place of the shape's own size."""
 
     def applied(self, op: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
-        """The call as a function of its tensors, made with `op` or with torch's own."""
-        function = op or SPECS[self.work.op].torch_op
-        assert function is not None
-        args = [SHAPES[self.shape][1] if x is DIM else x for x in self.work.args]
-        slots = [position for position, x in enumerate(args) if x is ...]
+        """The call as a function of its tensors: to `op`, else to torch's op, else to the ref."""
+        function = op or SPECS[self.work.op].torch_op or SPECS[self.work.op].op
+        given = [SHAPES[self.shape][1] if x is DIM else x for x in self.work.arguments]
+        slots = [position for position, x in enumerate(given) if isinstance(x, Operand)]
+        count, keywords = len(self.work.args), list(self.work.kwargs)
 
         def call(*tensors: Tensor) -> Tensor:
+            filled = [tensors[slots.index(i)] if i in slots else x for i, x in enumerate(given)]
             return function(
-                *(tensors[slots.index(i)] if i in slots else x for i, x in enumerate(args))
+                *filled[:count], **{k: filled[count + i] for i, k in enumerate(keywords)}
             )
 
         return call
@@ -92,14 +137,12 @@ class Task:
         """Ordinary values with no ties, at which all contenders must agree."""
         size, seeded = self.size or SHAPES[self.shape][0], torch.Generator().manual_seed(0)
         operands: list[Tensor] = []
-        for _ in range(self.work.args.count(...)):
-            if self.work.positive:
-                x = (torch.rand(size, generator=seeded) * 3 + 0.2).to(self.dtype)
-            else:
-                x = torch.randn(size, generator=seeded).to(self.dtype)
-                x = x.masked_fill((x.abs() == 0.5) | (x == 0), 0.25)
-            operands.append(x.where(x != operands[0], x + 1) if operands else x)
-        return [x.to(device).requires_grad_(self.backward) for x in operands]
+        for operand in (x for x in self.work.arguments if isinstance(x, Operand)):
+            x, is_whole = operand.draw(size, self.dtype, seeded), len(operand.axes) == 2
+            while operands and is_whole and (ties := x == operands[0].cpu()).any():
+                x[ties] = operand.draw((1, int(ties.sum())), self.dtype, seeded)[0]
+            operands.append(x.to(device).requires_grad_(self.backward and is_whole))
+        return operands
 
 
 def every_task(works: Sequence[Work]) -> Iterator[Task]:
