@@ -94,8 +94,9 @@ class Block:
 def open_scope(settings: Settings) -> Scope:
     if settings is not STOCK:
         _follow_programs()
+    scope = Scope(settings, first_node=autograd.next_node_number())
     _hooks.acquire(settings.kernels)
-    return Scope(settings, first_node=autograd.next_node_number())
+    return scope
 
 
 def close_scope(scope: Scope) -> None:
