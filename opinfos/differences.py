@@ -27,6 +27,8 @@ class KnownDifference:
     """aten's formula cancels terms of this size, so an outside target may lose their ULP too."""
     example: tuple[Any, ...] | None = None
     """Arguments that show it, if no sample does. A list stands for a float32 tensor."""
+    by: Literal["aten", "ref"] = "aten"
+    """The side at fault. A definition's only such fault is a NaN for a zero upstream."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..differences import KnownDifference, KnownRefusal
 from ..edges import ANY, Edge, any_nan
 from ..oracles.cases import Case
-from ..samples.draws import HALVES, Draws, special_values
+from ..samples.draws import HALVES, Draws, special_values, twice
 from ..samples.regions import Sample
 from ..spec import BadCall
 
@@ -49,7 +49,7 @@ DIM_OUT_OF_RANGE = BadCall(([1, 2], 1), IndexError, "out of range")
 
 def against_numbers(draw: Draws, *argument_lists: Sequence[Any]) -> Iterator[Sample]:
     """Special and ordinary values of the tensor operand, which `...` stands for, beside numbers."""
-    x = torch.cat([draw.tensor(special_values(draw.dtype)), draw.ordinary((16,), (-4, 4))])
+    x = torch.cat([twice(draw.tensor(special_values(draw.dtype))), draw.ordinary((16,), (-4, 4))])
     for args in argument_lists:
         yield Sample("special values", tuple(x if arg is ... else arg for arg in args))
 

@@ -9,6 +9,7 @@ from sympy.codegen.cfunctions import log1p
 from torch import Tensor
 
 from ... import refs
+from ..differences import KnownDifference
 from ..edges import ANY, Edge
 from ..oracles.cases import Scale, Situation
 from ..oracles.pointwise import Pointwise
@@ -105,6 +106,17 @@ def _times_log(
                 value=lambda x, y: x * logarithm(y),
                 gradient=(lambda x, y: logarithm(y), slope_in_y),
             ),
+        ],
+        known=[
+            KnownDifference(
+                "zero upstream at an infinite logarithm",
+                "The definition's gradient for x is the upstream times the logarithm, and no "
+                "`where` can see the upstream, so 0 times infinity is NaN. aten and the fast paths "
+                "give 0.",
+                "gradient",
+                lambda case: (case.cotangent == 0) & logarithm(case.operands[1]).isinf(),
+                by="ref",
+            )
         ],
         bad_calls=[
             SHAPE_MISMATCH,

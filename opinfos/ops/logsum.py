@@ -269,6 +269,13 @@ _LOGCUMSUMEXP = OpSpec(
             ),
         ),
         _GRADIENT_FROM_RESULT,
+        KnownDifference(
+            "logarithm of the upstream",
+            "aten's backward sums the upstream in log space, so the rounding of a large logarithm "
+            "becomes its error.",
+            "gradient",
+            lambda case: (case.cotangent != 0) & (case.cotangent.abs().log().abs() > 4),
+        ),
         _subnormal_angle(_running_addends, _complex(2, -720 + 1j), 0),
         _large_angle("value", *_TURNING, instead=_accumulated_by_ratio),
         _large_angle("gradient", *_TURNING),

@@ -69,6 +69,12 @@ class Case(ABC):
             if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
         ]
 
+    @property
+    def gradient_dtypes(self) -> list[torch.dtype]:
+        """The dtypes that must each be able to hold a direction."""
+        positions = self.differentiable
+        return [self.dtype, *(self.call.args[i].dtype for i in positions)] if positions else []
+
     def coarsest_dtype(self, quantity: Quantity) -> torch.dtype:
         """The least precise dtype that this quantity passes through."""
         dtypes = [self.dtype, *(self.call.args[position].dtype for position in quantity.by)]
@@ -76,7 +82,7 @@ class Case(ABC):
 
     @functools.cached_property
     def expected(self) -> dict[Quantity, Expected]:
-        answers = self._solve()
+        answers = {quantity: answer.overflowed() for quantity, answer in self._solve().items()}
         for quantity, answer in answers.items():
             if set(HALVES) <= {self.dtype, *(self.call.args[i].dtype for i in quantity.by)}:
                 answers[quantity] = answer.through_float16()
@@ -86,7 +92,7 @@ class Case(ABC):
     """The operands on the CPU in the widest dtype, rounded to the result's and broadcast."""
 
     cotangent: Tensor
-    """The upstream gradient, shaped like the result."""
+    """The upstream gradient, shaped like the result. Float32 and each gradient's dtype hold it."""
 
     @abstractmethod
     def tangent(self, position: int) -> Tensor:
@@ -128,8 +134,3 @@ def with_rule(
     if rule is ANY:
         return expected.only(~where)
     return expected.ruled(where, apply_rule(rule, *operands), is_value or not callable(rule))
-
-
-def alternating_signs(shape: Sequence[int], period: int) -> Tensor:
-    count = torch.Size(shape).numel()
-    return torch.where(torch.arange(count) % period == period - 1, -1.0, 1.0).double().view(shape)

@@ -1,7 +1,7 @@
 """Exact answers, and distances from them in ULP."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -42,6 +42,12 @@ def identical(a: Tensor, b: Tensor, signed_zeros: bool) -> Tensor:
     return same | (a.isnan() & b.isnan())
 
 
+def _product_error(x: Tensor, factor: Tensor) -> Tensor:
+    """What float64 rounds off `x * factor`. Each half of `x` times a float32 is exact."""
+    head = (x.contiguous().view(torch.int64) & -(2**27)).view(torch.float64)
+    return (head * factor - x * factor) + (x - head) * factor
+
+
 @dataclass(frozen=True)
 class Expected:
     """What a quantity should be, element by element. All tensors have its shape."""
@@ -57,12 +63,17 @@ class Expected:
     """Where the answer is `STABLE`'s own, and `ATEN` follows the installed torch."""
     raised: Tensor
     """Where nothing is stated because the formula raised, and no edge says why."""
+    weight: Tensor
+    """The size of the cotangent or tangent that the answer was multiplied by."""
+    indeterminate: Tensor
+    """Where a weight of 0 meets a slope that is not finite, so that a plain product is NaN."""
     dtype: torch.dtype
 
     @classmethod
     def exactly(cls, value: Tensor, dtype: torch.dtype) -> Self:
         zeros = torch.zeros(value.shape, dtype=torch.float64)
-        return cls(value, zeros, zeros, zeros == 0, zeros != 0, zeros != 0, dtype)
+        nowhere = zeros != 0
+        return cls(value, zeros, zeros, ~nowhere, nowhere, nowhere, zeros + 1, nowhere, dtype)
 
     @classmethod
     def near(
@@ -73,20 +84,29 @@ class Expected:
         amplification: Tensor | float = 1.0,
     ) -> Self:
         """A ULP is the spacing at the answer, or at `floor` if larger, times `amplification`."""
-        value, largest = rounded.value, torch.finfo(dtype).max
+        value = rounded.value
         magnitude = value.abs()
         scale = torch.fmax(magnitude, torch.as_tensor(floor, dtype=torch.float64))
         # The intermediates of a half type are float32. Sixteen of their ULP fit in its bound of 1.
         inner = ulp(scale, torch.promote_types(dtype, torch.float32)) * amplification
         unit = torch.fmax(ulp(magnitude, dtype), inner * (16 if dtype.itemsize == 2 else 1))
-        if not value.is_complex():
-            # Just beyond the largest number, rounding may fall either way.
-            overflows = magnitude - largest > unit * 8
-            value = torch.where(overflows, value * math.inf, value)
-            unit = torch.where(overflows, 0.0, unit)
-        stated = ~value.isnan() & ~(value.is_complex() & (magnitude > largest / 2))
-        remainder, raised = rounded.remainder.nan_to_num(), rounded.remainder.isnan()
-        return cls(value, unit, remainder, stated, torch.zeros_like(stated), raised, dtype)
+        return replace(
+            cls.exactly(value, dtype),
+            unit=unit,
+            remainder=rounded.remainder.nan_to_num(),
+            stated=~value.isnan()
+            & ~(value.is_complex() & (magnitude > torch.finfo(dtype).max / 2)),
+            raised=rounded.remainder.isnan(),
+        )
+
+    def overflowed(self) -> Self:
+        """With infinities for the answers that are beyond the dtype's range."""
+        if not self.value.is_floating_point():
+            return self
+        # Just beyond the largest number, rounding may fall either way.
+        beyond = self.value.abs() - torch.finfo(self.dtype).max > self.unit * 8
+        value = torch.where(beyond, self.value * math.inf, self.value)
+        return replace(self, value=value, unit=torch.where(beyond, 0.0, self.unit))
 
     def error(self, got: Tensor, signed_zeros: bool = False) -> Tensor:
         """The distance of `got` in ULP. It is inf where a special or exact answer is missed."""
@@ -112,8 +132,8 @@ class Expected:
 
     def map(self, rearrange: Any) -> Self:
         """The same answers with their elements rearranged."""
-        fields = ("value", "unit", "remainder", "stated", "convention", "raised")
-        return replace(self, **{name: rearrange(getattr(self, name)) for name in fields})
+        names = [field.name for field in fields(self) if field.name != "dtype"]
+        return replace(self, **{name: rearrange(getattr(self, name)) for name in names})
 
     def ruled(self, where: Tensor, value: Tensor, exact: bool) -> Self:
         """With an edge's answer in place of the formula's."""
@@ -148,8 +168,26 @@ class Expected:
         return replace(self, convention=self.convention | where)
 
     def times(self, factor: Tensor) -> Self:
-        """Scaled by a cotangent or tangent, whose elements are 1 or -1."""
-        return replace(self, value=self.value * factor, remainder=self.remainder * factor)
+        """Scaled by a direction that float32 can hold. Where that is 0, so is the answer."""
+        size, zero = factor.abs(), factor == 0
+        value = torch.where(zero, 0, self.value * factor)
+        magnitude = value.abs()
+        inexact = value.isfinite() & (magnitude.to(self.dtype.to_real()) != magnitude)
+        is_rounded = ~zero & ((self.unit > 0) | inexact)
+        unit = torch.where(is_rounded, ulp(magnitude, self.dtype).fmax(self.unit * size), 0.0)
+        remainder = self.remainder * factor
+        if self.dtype == torch.float64 and not value.is_complex():
+            before, after = (ulp(x, torch.float64) for x in (self.value, value))
+            remainder = remainder * (before / after) + _product_error(self.value, factor) / after
+        bounded = (self.value.abs() <= torch.finfo(self.dtype).max) & self.unit.isfinite()
+        return replace(
+            self,
+            value=value,
+            unit=unit,
+            remainder=remainder.nan_to_num(0, 0, 0),
+            weight=self.weight * size,
+            indeterminate=self.indeterminate | (zero & ~bounded),
+        )
 
     def summed_to(self, shape: torch.Size) -> Self:
         """The gradient of an operand that was broadcast. Each term adds its own ULP."""
@@ -166,4 +204,6 @@ class Expected:
             stated=((~self.stated).sum_to_size(shape) == 0) & fits,
             convention=self.convention.sum_to_size(shape) > 0,
             raised=self.raised.sum_to_size(shape) > 0,
+            weight=self.weight.sum_to_size(shape),
+            indeterminate=self.indeterminate.sum_to_size(shape) > 0,
         )

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..edges import ANY, Edge
-from .cases import Arguments, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
+from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
+from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
 from .expected import VALUE, Expected, Quantity, widest
 from .multiprecision import RAISED, Rounded, in_mpmath, round_number, working_precision
 
@@ -118,7 +119,7 @@ class PointwiseCase(Case):
         self.given = [x.cpu() for x in oracle.given(call.args)]
         self.operands = torch.broadcast_tensors(*(widest(x.to(dtype)) for x in self.given))
         self.shape = self.operands[0].shape
-        self.cotangent = alternating_signs(self.shape, 3)
+        self.cotangent = self._cotangent()
         extra = call.args[len(self.given) :]
         self.parameters = [
             default if x is None else x.real if isinstance(x, complex) else x
@@ -131,8 +132,28 @@ class PointwiseCase(Case):
         if oracle.rounds_parameters and (dtype.is_floating_point or dtype.is_complex):
             self.parameters = [_as_tensor(x).to(dtype.to_real()).item() for x in self.parameters]
 
+    def _cotangent(self) -> Tensor:
+        if not self.differentiable:
+            return signs(self.shape)
+        points = torch.stack([x.flatten() for x in self.operands], 1)
+        repeats = second_occurrences(points).view(self.shape)
+        return self._direction(self.shape, phase=0).masked_fill(repeats, 0)
+
     def tangent(self, position: int) -> Tensor:
-        return alternating_signs(self.call.args[position].shape, 5)
+        return self._direction(self.call.args[position].shape, phase=4)
+
+    def _direction(self, shape: torch.Size, phase: int) -> Tensor:
+        sizes = powers_of_two(shape, self.gradient_dtypes, phase)
+        if all(self.call.args[i].shape == self.shape for i in self.differentiable):
+            sizes = sizes * fractions(shape, self.gradient_dtypes, phase)
+        else:
+            # The gradient of a broadcast operand is a sum, which stays exact for an exact op.
+            sizes = sizes.clamp(0.5, 2)
+        return sizes.where(self._extreme.sum_to_size(shape) == 0, 1) * signs(shape, phase)
+
+    @functools.cached_property
+    def _extreme(self) -> Tensor:
+        return ~is_moderate(torch.stack(list(self.operands))).all(0)
 
     def _solve(self) -> dict[Quantity, Expected]:
         if not (self.dtype.is_floating_point or self.dtype.is_complex):
@@ -152,7 +173,7 @@ class PointwiseCase(Case):
             smooth = self._smooth(partials, order=2)
             for i, j in itertools.product(self.differentiable, repeat=2):
                 second = partials[tuple(sorted((i, j)))].only(smooth)
-                second = second.times(self.cotangent * self.tangent(i))
+                second = second.times(self.cotangent).times(self.tangent(i))
                 answers[Quantity("second", (i, j))] = second.summed_to(self.call.args[j].shape)
         return answers
 
@@ -275,10 +296,11 @@ class PointwiseCase(Case):
                 return x
             return x.detach().expand(self.shape)[index].repeat(count)
 
-        # Some faults show only in a kernel's vector loop, and some only in its tail.
+        # Some faults show only in a kernel's vector loop, and some only in its tail. The
+        # second of several copies meets a zero upstream.
         return [
             Arguments(tuple(repeated(x, count) for x in self.call.args), self.call.kwargs)
-            for count in (1, 67)
+            for count in ((1, 67) if quantity == VALUE else (1, 2, 67))
             if count < self.shape.numel()
         ]
 

@@ -1,28 +1,20 @@
 """The exact oracle of an op over a dimension, whose result is a function of `sum(exp(x))`."""
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import mpmath
 import sympy
 import torch
 from torch import Tensor
 
 from ..edges import ANY, Edge
-from .cases import Arguments, Case, Scale, Situation, alternating_signs, plain_scale, with_rule
-from .expected import VALUE, Expected, Quantity, widest
-from .multiprecision import NO_ANSWER, Rounded, in_mpmath, round_number, working_precision
-
-_GRADIENT, _TANGENT, _SECOND = (
-    Quantity("gradient", (0,)),
-    Quantity("tangent", (0,)),
-    Quantity("second", (0, 0)),
-)
-_Answers = dict[Quantity, list[tuple[complex, float]]]
+from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
+from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
+from .expected import VALUE, Expected, Quantity, ulp, widest
+from .multiprecision import Rounded
+from .row_sums import GRADIENT, SECOND, TANGENT, solve_row
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,73 +52,11 @@ class Rowwise:
         return x.permute([*others, *dims]).reshape(shape)
 
 
-@functools.cache
-def _compiled(oracle: Rowwise) -> tuple[Any, Any, Any]:
-    x, s = sympy.symbols("x s")
-    h, g = oracle.term(x), oracle.formula(x, s)
-    return (
-        in_mpmath([x], [h, h.diff(x), h.diff(x, 2)], cse=True),
-        in_mpmath([x, s], [g, g.diff(x), g.diff(s)], cse=True),
-        in_mpmath([x, s], [g.diff(x, 2), g.diff(x, s), g.diff(s, 2)], cse=True),
-    )
-
-
-@functools.lru_cache(maxsize=1 << 10)
-def _solve_row(
-    oracle: Rowwise, dtype: torch.dtype, row: tuple[complex, ...], i: int, j: int
-) -> _Answers:
-    """The results, the gradient of result `i`, and the derivatives of both by element `j`.
-
-    sympy differentiates the term and the formula. Only the chain rule through the sum is ours.
-    """
-    term, first, second = _compiled(oracle)
-    count = 1 if oracle.outputs == "one" else len(row)
-    answers: _Answers = {
-        VALUE: [NO_ANSWER] * count,
-        _TANGENT: [NO_ANSWER] * count,
-        _GRADIENT: [NO_ANSWER] * len(row),
-        _SECOND: [NO_ANSWER] * len(row),
-    }
-    if not row:
-        return answers
-    with mpmath.workprec(working_precision(row, dtype, cancels=True)):
-        x = [mpmath.mpmathify(element) for element in row]
-        terms = {element: term(element) for element in set(x) if element == element}
-        h, dh, ddh = zip(*(terms.get(element, [mpmath.nan] * 3) for element in x), strict=True)
-        totals = list(itertools.accumulate(h))
-        before = mpmath.ninf
-        for out in range(count):
-            last = out if oracle.outputs == "prefix" else len(row) - 1
-            if totals[last] == 0 or not mpmath.isfinite(totals[last]):
-                continue
-            g, g_x, g_s = first(x[out], totals[last])
-            slope_j = dh[j] if j <= last else 0
-            if oracle.outputs == "prefix" and dtype.is_complex:
-                g = before = _on_branch_of(x[out] if x[out].real >= before.real else before, g)
-            answers[VALUE][out] = round_number(g, dtype)
-            answers[_TANGENT][out] = round_number(g_x * (out == j) + g_s * slope_j, dtype)
-            if out != i:
-                continue
-            g_xx, g_xs, g_ss = second(x[out], totals[last])
-            for k in range(len(row)):
-                slope, curve = (dh[k], ddh[k]) if k <= last else (0, 0)
-                mixed = g_ss * slope_j * slope + g_s * curve * (j == k)
-                mixed += g_xs * (slope * (i == j) + slope_j * (i == k)) + g_xx * (i == j == k)
-                answers[_GRADIENT][k] = round_number(g_x * (i == k) + g_s * slope, dtype)
-                answers[_SECOND][k] = round_number(mixed, dtype)
-    return answers
-
-
-def _on_branch_of(larger: Any, logarithm: Any) -> Any:
-    """A running logarithm stays nearest to the angle of the larger of its two addends."""
-    turn = 2 * mpmath.pi
-    return logarithm + 1j * turn * mpmath.nint((larger.imag - logarithm.imag) / turn)
-
-
 class RowwiseCase(Case):
-    """The cotangent and the tangent pick one element of each row.
+    """In most rows the cotangent and the tangent pick one element each. The number compared is
+    then one entry of the Jacobian or Hessian, so a lost tail shows.
 
-    So each number compared is one entry of the Jacobian or Hessian, and nothing cancels in it.
+    In every second row of moderate values they are dense, and a derivative has its terms' ULP.
     """
 
     def __init__(
@@ -148,18 +78,37 @@ class RowwiseCase(Case):
         number = torch.arange(count)
         largest = self.rows.real.argmax(1) if length else number * 0
         other = (length - 1 - number // 4) % max(length, 1)
-        self.picked_output = torch.where(number % 2 == 0, largest, other) * (
-            oracle.outputs != "one"
-        )
-        if oracle.outputs == "prefix":
-            self.picked_output = torch.where(number % 2 == 0, max(length - 1, 0), other)
-        self.picked_input = torch.where(number % 4 < 2, largest, number % max(length, 1))
-        self.signs = alternating_signs((count, 1), 3)
+        last = max(length - 1, 0)
+        delicate = last if oracle.outputs == "prefix" else largest
+        self.picked_output = torch.where(number % 2 == 0, delicate, other)
+        self.picked_output *= oracle.outputs != "one"
+        picked_input = torch.where(number % 4 < 2, largest, number % max(length, 1))
+
+        moderate = is_moderate(self.rows, least=0).all(1, keepdim=True)
+        masked = (self.rows == -math.inf) & (not dtype.is_complex)
+        regular = (self.rows.isfinite() | masked).all(1) & ~masked.all(1)
+        self.dense = moderate & (regular & (number % 2 == 0))[:, None] & bool(self.differentiable)
         outputs = 1 if oracle.outputs == "one" else length
-        self.cotangent = self._as_result(_one_hot(self.picked_output, outputs) * self.signs)
+        self.cotangent_rows = self._weights(self.picked_output, outputs, phase=0)
+        self.tangent_rows = self._weights(picked_input, length, phase=4)
+        # A power of two scales each row's cotangent, and so its answers, without a rounding.
+        sizes = powers_of_two((count, 1), self.gradient_dtypes).where(moderate, 1)
+        self.factors = (sizes * signs((count, 1))).masked_fill(
+            second_occurrences(self.rows)[:, None], 0
+        )
+        self.cotangent = self._as_result(self.cotangent_rows * self.factors)
 
     def tangent(self, position: int) -> Tensor:
-        return self._as_input(_one_hot(self.picked_input, self.rows.shape[1]))
+        return self._as_input(self.tangent_rows)
+
+    def _weights(self, picks: Tensor, length: int, phase: int) -> Tensor:
+        """For each row, a 1 at its pick, or dense weights up to 1 with a few zeros among them."""
+        shape, dtypes = (len(picks), length), self.gradient_dtypes
+        sizes = fractions(shape, dtypes, phase) * powers_of_two(shape, dtypes, phase).clamp(0.25, 1)
+        column = torch.arange(length)
+        gaps = ((column + torch.arange(len(picks))[:, None]) % 5 == 2) & (column < length - 1)
+        dense = (sizes * signs(shape, phase + 1)).masked_fill(gaps, 0)
+        return torch.where(self.dense, dense, (column == picks[:, None]).double())
 
     def _as_input(self, rows: Tensor) -> Tensor:
         shape = self.operands[0].shape
@@ -172,43 +121,50 @@ class RowwiseCase(Case):
         return rows.reshape(self.shape) if self.oracle.outputs == "one" else self._as_input(rows)
 
     def _solve(self) -> dict[Quantity, Expected]:
-        picks = zip(self.picked_output.tolist(), self.picked_input.tolist(), strict=True)
+        form = (self.oracle.term, self.oracle.formula, self.oracle.outputs)
+        matrices = (self.rows, self.cotangent_rows, self.tangent_rows)
         solved = [
-            _solve_row(self.oracle, self.dtype, tuple(row), i, j)
-            for row, (i, j) in zip(self.rows.tolist(), picks, strict=True)
+            solve_row(*form, self.dtype, *map(tuple, rows), dense)
+            for *rows, (dense,) in zip(*(x.tolist() for x in (*matrices, self.dense)), strict=True)
         ]
         count, length = self.rows.shape
-        outputs = 1 if self.oracle.outputs == "one" else length
-        widths = {VALUE: outputs, _TANGENT: outputs, _GRADIENT: length, _SECOND: length}
-        exact = {
-            quantity: Rounded.stack(
-                [number for row in solved for number in row[quantity]],
-                (count, width),
-                self.dtype.is_complex,
-            )
-            for quantity, width in widths.items()
-        }
-        answers = self._with_edges({q: self._near(q, exact) for q in self._quantities()})
+        outputs = self.cotangent_rows.shape[1]
+        exact, terms = {}, {}
+        for quantity in (VALUE, TANGENT, GRADIENT, SECOND):
+            shape = (count, outputs if quantity in (VALUE, TANGENT) else length)
+            numbers = [number for row in solved for number in row.answers[quantity]]
+            exact[quantity] = Rounded.stack(numbers, shape, self.dtype.is_complex)
+            sizes = [row.sizes.get(quantity, [0.0] * shape[1]) for row in solved]
+            terms[quantity] = torch.tensor(sizes, dtype=torch.float64).reshape(shape)
+        answers = self._with_edges({q: self._near(q, exact, terms) for q in self._quantities()})
         for quantity, answer in answers.items():
-            if quantity in (VALUE, _TANGENT):
+            if quantity in (VALUE, TANGENT):
                 answers[quantity] = answer.map(self._as_result)
             else:
                 answer = replace(answer, value=answer.value.conj().resolve_conj())
-                answers[quantity] = answer.times(self.signs).map(self._as_input)
+                answers[quantity] = answer.times(self.factors).map(self._as_input)
         return answers
 
     def _quantities(self) -> list[Quantity]:
         if not self.differentiable:
             return [VALUE]
-        return [VALUE, _GRADIENT, _TANGENT] + ([] if self.dtype.is_complex else [_SECOND])
+        return [VALUE, GRADIENT, TANGENT] + ([] if self.dtype.is_complex else [SECOND])
 
-    def _near(self, quantity: Quantity, exact: dict[Quantity, Rounded]) -> Expected:
+    def _near(
+        self, quantity: Quantity, exact: dict[Quantity, Rounded], terms: dict[Quantity, Tensor]
+    ) -> Expected:
+        """In a dense row, the size of a derivative's terms stands for its own."""
+
+        def size(of: Quantity) -> Tensor:
+            return torch.where(terms[of] > 0, terms[of], exact[of].value)
+
         dtype = self.coarsest_dtype(quantity)
-        value, slopes = exact[VALUE].value, [exact[_GRADIENT].value]
         tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).smallest_normal
-        at = Situation(quantity, exact[quantity].value, value, slopes, [self.rows], tiny)
+        at = Situation(quantity, size(quantity), size(VALUE), [size(GRADIENT)], [self.rows], tiny)
         scale = self.oracle.scale(at) if self.rows.numel() else Scale()
-        return Expected.near(exact[quantity], dtype, scale.floor, scale.amplification)
+        floor = terms[quantity].fmax(torch.as_tensor(scale.floor))
+        near = Expected.near(exact[quantity], dtype, floor, scale.amplification)
+        return near.with_unit(terms[quantity] > 0, near.unit.fmax(ulp(terms[quantity], dtype)))
 
     def _scopes(self) -> Tensor:
         """For each row and result, the elements that it depends on, with -inf for the others."""
@@ -232,9 +188,9 @@ class RowwiseCase(Case):
             beyond_first = None if edge.gradient is None else ANY
             for quantity, answer in answers.items():
                 mask, rows = where, self.rows
-                if quantity in (_GRADIENT, _SECOND):
+                if quantity in (GRADIENT, SECOND):
                     mask, rows = where[row_numbers, picked, None], scopes[row_numbers, picked]
-                rules = {VALUE: edge.value, _GRADIENT: edge.gradient_rule(0)}
+                rules = {VALUE: edge.value, GRADIENT: edge.gradient_rule(0)}
                 mask = mask.expand(answer.value.shape)
                 rule = rules.get(quantity, beyond_first)
                 answer = with_rule(answer, mask, rule, [rows], is_value=not callable(rule))
@@ -246,7 +202,7 @@ class RowwiseCase(Case):
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         marked = self.oracle.rows(torch.as_tensor(points).expand(self.operands[0].shape), self.dims)
         rows = marked.any(1, keepdim=True) | (points is True)
-        if quantity in (VALUE, _TANGENT) and self.oracle.outputs == "one":
+        if quantity in (VALUE, TANGENT) and self.oracle.outputs == "one":
             return self._as_result(rows)
         return self._as_input(rows.expand(self.rows.shape))
 
@@ -262,15 +218,15 @@ class RowwiseCase(Case):
         if len(self.rows) < 2:
             return []
         numbers = torch.arange(len(self.rows))[:, None]
-        if quantity in (VALUE, _TANGENT) and self.oracle.outputs == "one":
+        if quantity in (VALUE, TANGENT) and self.oracle.outputs == "one":
             number = self._as_result(numbers)[index]
         else:
             number = self._as_input(numbers.expand(self.rows.shape))[index]
         row = self.oracle.rows(self.call.args[0].detach(), self.dims)[int(number)]
-        # Four copies meet every way of picking an output and an input.
+        # Six copies meet a zero upstream, and every way of picking an output and an input.
         return [
             Arguments((x, -1, *self.call.args[2:]), self.call.kwargs)
-            for x in (row.clone(), row.repeat(4, 1))
+            for x in (row.clone(), row.repeat(6, 1))
         ]
 
     def abscissa(self) -> Tensor:
@@ -278,7 +234,3 @@ class RowwiseCase(Case):
             return self.operands[0].real
         padded = torch.nn.functional.pad(self.rows.real, (0, 1), value=-math.inf)
         return self._as_result(padded.amax(1))
-
-
-def _one_hot(index: Tensor, length: int) -> Tensor:
-    return (torch.arange(length) == index[:, None]).double()

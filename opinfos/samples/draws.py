@@ -62,6 +62,11 @@ def special_values(dtype: torch.dtype) -> list[Any]:
     return [*telling, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, -limits.max, tiny, -tiny, -least]
 
 
+def twice(points: Tensor) -> Tensor:
+    """The second occurrence of a point or a row meets an upstream gradient of zero."""
+    return torch.cat([points, points]) if is_inexact(points.dtype) else points
+
+
 class Draws:
     """Values of one dtype. They are drawn on the CPU, so that every device gets the same ones."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import draws
-from .draws import LENGTHS, Draws, Layout, Span, is_inexact, special_values
+from .draws import LENGTHS, Draws, Layout, Span, is_inexact, special_values, twice
 
 SMOOTH_REGIONS = ("ordinary", "broadcast", "non-contiguous", "empty")
 """The regions that finite differences can check, which make up `sample_inputs`."""
@@ -67,7 +67,7 @@ class ElementwiseSamples:
         arity = len(self.spans)
         special = special_values(draw.dtype)[: 9 if arity > 2 else None]
         grid = draw.tensor(list(itertools.product(special, repeat=arity)))
-        yield Sample("special values", tuple(grid.T.contiguous()))
+        yield Sample("special values", tuple(twice(grid).T.contiguous()))
         for length in LENGTHS:
             picks = draw.among((length,), grid)
             yield Sample("vector lengths", tuple(picks.T.contiguous()))
@@ -152,7 +152,8 @@ class RowSamples:
             return
 
         few = [math.nan, math.inf, -math.inf, 1.0]
-        yield Sample("special values", (draw.tensor(list(itertools.product(few, repeat=3))).T, 0))
+        triples = twice(draw.tensor(list(itertools.product(few, repeat=3))))
+        yield Sample("special values", (triples.T, 0))
         limits = torch.finfo(draw.dtype)
         tiny, least = limits.smallest_normal, limits.smallest_normal * limits.eps
         yield Sample("subnormals", (draw.magnitudes((8, 4), least, tiny * 2), -1))
@@ -170,5 +171,6 @@ class RowSamples:
             rows = draw.among((4, length), draw.ordinary((8,), (-4, 4)))
             rows[:, -1] = draw.tensor([9.0, math.nan, math.inf, 0.5])
             rows[3, :-1] = -math.inf
-            yield Sample("vector lengths", (rows, -1))
+            # The added row is moderate, so that it gets a dense cotangent.
+            yield Sample("vector lengths", (torch.cat([rows, rows[:1].clamp(max=3)]), -1))
         yield Sample("vector lengths", (draw.ordinary((1, self.longest), (-1, 0.5)), -1))

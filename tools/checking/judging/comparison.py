@@ -68,6 +68,8 @@ class Comparison:
     def run(self) -> None:
         self._record_errors()
         kernel = None if self.aten is None else self.aten.results.get(self.quantity)
+        if self.expected.indeterminate.any():
+            self._allow_indeterminate(kernel)
         if kernel is None:
             if self.standard is not Standard.KERNEL:
                 self._report(self.wrong, None, self.error, self.bound)
@@ -79,6 +81,16 @@ class Comparison:
             self._as_reference(kernel)
         self._count_passes()
 
+    def _allow_indeterminate(self, kernel: Tensor | None) -> None:
+        """A zero upstream at an infinite slope may give NaN, but only where aten's does."""
+        lost = self.wrong & self.expected.indeterminate & self.got.isnan()
+        shared = lost if kernel is None else lost & (kernel.isnan().cpu() | self._at_nan())
+        self.ways.append((Way.INDETERMINATE, shared))
+        self.wrong = self.wrong & ~shared
+        if self.standard in (Standard.REFERENCE, Standard.DIFFERENTIAL):
+            for known, covered in self._known(by="ref"):
+                self.wrong = self.wrong & ~self._excuse(known, self.wrong & lost & covered)
+
     def _as_reference(self, kernel: Tensor) -> None:
         wrong = self.wrong
         if self.standard is Standard.DIFFERENTIAL:
@@ -89,7 +101,7 @@ class Comparison:
 
         kernel = widest(kernel)
         distance, room, binding = self._distance(kernel), _room(self.bound), self._binding(kernel)
-        judged = ~self.speaks if self.standard is Standard.EXACT else ~self.wrong
+        judged = ~self.speaks if self.standard is Standard.EXACT else self.right | ~self.speaks
         differs = binding & judged & (distance > room)
         self._report(self._unexcused(differs, self.right), kernel, distance, room)
         self._held_to_aten(binding & ~self.speaks)
@@ -127,6 +139,7 @@ class Comparison:
             as_inexact = self.speaks & (unsigned_error <= allowed + own_error + borrowed)
             if known.floor:
                 lost = known.floor * torch.finfo(self.expected.dtype).eps * _SPARE_ULP
+                lost = lost * self.expected.weight
                 as_inexact |= self.speaks & ((self.got - self.expected.value).abs() <= lost)
             excused = covered & (as_inexact | self._agrees_with_stand_in(known))
             self.ways.append((known_way(known.name), excused))
@@ -188,11 +201,11 @@ class Comparison:
             distance = distance.where(self.got.isfinite() | other.isfinite(), 0.0)
         return distance
 
-    def _known(self) -> list[tuple[KnownDifference, Tensor]]:
+    def _known(self, by: str = "aten") -> list[tuple[KnownDifference, Tensor]]:
         marked = [
             (known, self.case.touched(known.applies(self.case), self.quantity))
             for known in self.spec.known
-            if known.kind == self.quantity.kind
+            if (known.kind, known.by) == (self.quantity.kind, by)
         ]
         return [(known, covered) for known, covered in marked if covered.any()]
 
@@ -209,11 +222,14 @@ class Comparison:
             excused = (
                 differs & covered & (right | (~self.speaks & self._agrees_with_stand_in(known)))
             )
-            if excused.any():
-                self.verdict.known[known.name] += int(excused.sum())
-                self.ways.append((known_way(known.name), excused))
-                remaining = remaining & ~excused
+            remaining = remaining & ~self._excuse(known, excused)
         return remaining
+
+    def _excuse(self, known: KnownDifference, where: Tensor) -> Tensor:
+        if where.any():
+            self.verdict.known[known.name] += int(where.sum())
+            self.ways.append((known_way(known.name), where))
+        return where
 
     def _report(
         self, failed: Tensor, kernel: Tensor | None, distance: Tensor, allowed: Tensor | float

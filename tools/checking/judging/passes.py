@@ -22,6 +22,7 @@ class Way(StrEnum):
     NOT_NAN = "only held not to be NaN"
     AT_NAN = "a gradient at a NaN value"
     NOT_FINITE = "not finite, like aten's gradient"
+    INDETERMINATE = "NaN for a zero upstream at a slope that is not finite"
     CONVENTION = "left to torch's convention"
     SILENT = "the oracle silent"
     RAISED = "the oracle raised"
