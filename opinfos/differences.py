@@ -11,7 +11,7 @@ from .oracles.cases import Case
 
 @dataclass(frozen=True)
 class KnownDifference:
-    """Inputs on which aten is inexact or disagrees with itself, so that the exact answer wins.
+    """Inputs on which one side is inexact or disagrees with itself, so the exact answer decides.
 
     It excuses a difference from aten only where the other judge agrees with the result.
     """

@@ -87,7 +87,7 @@ def explain(name: str) -> str:
         lines += ["", _wrapped(f"Where {edge.name}: {edge.says}", "  ")]
         lines += [f"    {line}" for line in columns(rows)]
     if spec.known:
-        lines += ["", "Where aten is inexact, and the exact answer wins", ""]
+        lines += ["", "Known differences from aten, which the exact answer decides", ""]
         lines += [_wrapped(f"{known.name}: {known.cause}", "  ") for known in spec.known]
     graph = textwrap.indent(traced_graph(spec), "  ")
     return "\n".join([*lines, "", "Traced graph, in float32 under STABLE", "", graph])

@@ -86,7 +86,7 @@ def _section(spec: OpSpec) -> list[str]:
         *markdown_table(["Where", "Rule", "Example", "Value", "Gradient", "`ATEN`"], rows),
     ]
     if spec.known:
-        lines += ["Where aten is inexact, the exact answer wins under both presets:", ""]
+        lines += ["Known differences from aten, which the exact answer decides:", ""]
         lines += [*(f"- **{k.name.capitalize()}.** {k.cause}" for k in spec.known), ""]
     if spec.refusals:
         lines += ["Calls that only one of aten and the ref takes:", ""]
