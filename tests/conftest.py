@@ -60,7 +60,6 @@ def _nothing_compiled_yet():
 def _stock_dispatcher():
     """`use` leaves its hooks in while other threads live, and they would slow every later test."""
     if "primrefs.decomps.eager.blocks" in sys.modules:
-        hooks = sys.modules["primrefs.decomps.eager.blocks"]._hooks
-        assert hooks._users == 0, "an earlier test left a block open"
-        hooks._remove_all()
-        hooks._removals = 0
+        blocks = sys.modules["primrefs.decomps.eager.blocks"]
+        assert blocks._hooks._users == 0, "an earlier test left a block open"
+        blocks.leave_no_trace()

@@ -1,14 +1,15 @@
 """All that following a program into its backward passes needs from torch's private APIs."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from ...refs.compat.missing_api import uses_private_api
+from ...refs.compat.missing_api import private_api, uses_private_api
 from ...refs.compat.nodes import Node
 from .dispatcher import hide_from_dynamo
 
@@ -91,3 +92,16 @@ def keeps_graph() -> bool:
 def saves_through_hooks() -> bool:
     """Whether a checkpoint or an offloader decides what is kept for the backward pass."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def readable_values(x: Tensor) -> Iterator[Tensor | None]:
+    """This process's values of `x`, if it has any, out of sight of modes and transforms."""
+    with private_api(), torch._C._DisableFuncTorch(), torch.no_grad():
+        while torch._C._functorch.is_functorch_wrapped_tensor(x):
+            x = torch._C._functorch.get_unwrapped(x)
+        x = getattr(x, "_local_tensor", x)
+        is_plain = not torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+        is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            yield x if is_plain and x.numel() and not (x.is_meta or is_captured) else None

@@ -21,6 +21,7 @@ from .scopes import STOCK, SUSPENDED, Scope, Settings, in_force
 
 __all__ = ["Block", "in_force", "observing", "suspended", "use"]
 
+Listener = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], None]
 _F = TypeVar("_F", bound=Function)
 
 
@@ -114,6 +115,8 @@ def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict
         # refs.pow calls aten's pow.
         token = in_force.local.set(SUSPENDED)
         try:
+            for listener in _listeners:
+                listener(op, args, kwargs)
             result = kernel(*args, **kwargs)
         finally:
             in_force.local.reset(token)
@@ -132,6 +135,7 @@ def _warn_of_tracing() -> None:
 
 _hooks = EagerHooks(_dispatch)
 _observers: list[Hook] = []
+_listeners: list[Listener] = []
 
 
 def _observed(observer: Hook, op: OpOverload, stock: Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,17 +143,29 @@ def _observed(observer: Hook, op: OpOverload, stock: Kernel, /, *args: Any, **kw
 
 
 @contextlib.contextmanager
-def observing(ops: Mapping[OpOverload, object], observer: Hook) -> Iterator[None]:
+def observing(
+    ops: Mapping[OpOverload, object], observer: Hook | None, taken: Listener | None = None
+) -> Iterator[None]:
     """Pass `observer` every thread's calls that no `use` block takes, to `ops` and maybe others.
 
-    An op has room for one hook only, so an observer shares that of `use`.
+    `taken` is shown the calls that a block does take, just before they run. An op has room for one
+    hook only, so these share that of `use`.
     """
-    with _hooks.installed(ops):
-        _observers.append(observer)
-        try:
-            yield
-        finally:
-            _observers.remove(observer)
+    with _hooks.installed(ops), contextlib.ExitStack() as undo:
+        if observer is not None:
+            _observers.append(observer)
+            undo.callback(_observers.remove, observer)
+        if taken is not None:
+            _listeners.append(taken)
+            undo.callback(_listeners.remove, taken)
+        yield
+
+
+def leave_no_trace() -> None:
+    """Spare stock code what ended blocks still cost it. No other thread may be running an op."""
+    _hooks._remove_all()
+    _hooks._removals = 0
+    ended_blocks.spans.clear()
 
 
 @functools.cache

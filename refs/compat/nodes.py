@@ -187,7 +187,7 @@ def allow_second_run(node: Node) -> None:
 def is_cheap_to_read(x: Tensor) -> bool:
     """Whether Python may look at the values: no device would wait, and nothing traces or maps."""
     return (
-        type(x) is Tensor
+        type(x) in (Tensor, torch.nn.Parameter)
         and x.is_cpu
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._functorch.is_functorch_wrapped_tensor(x)

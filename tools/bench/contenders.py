@@ -48,7 +48,7 @@ def _block() -> Iterator[None]:
             yield
     finally:
         # A block may leave its hooks in the dispatcher, where they would slow stock torch's turn.
-        blocks._hooks._remove_all()
+        blocks.leave_no_trace()
 
 
 def in_use(function: Function) -> Contender:
