@@ -5,11 +5,20 @@ import math
 import torch
 from torch import Tensor
 
-from .. import refs
 from ..refs import prims
 from ..refs.core import outputs
-from ..refs.ops.clamp import unchecked_hardtanh
+from ..refs.idioms.noise import exponential_like
+from ..refs.ops.clamp import hardtanh
+from ..refs.ops.logistic import logsigmoid
+from ..refs.ops.power import pow
+from ..refs.ops.softmax import log_softmax, softmax
 from ..refs.semantics import Semantics
+from .entries import adapter
+
+
+@adapter("square", of=pow)
+def square(x: Tensor, *, semantics: Semantics) -> Tensor:
+    return pow.kernel(x, 2, semantics=semantics)
 
 
 def _widened_dtype(x: Tensor, half_to_float: bool) -> torch.dtype | None:
@@ -18,38 +27,44 @@ def _widened_dtype(x: Tensor, half_to_float: bool) -> torch.dtype | None:
     return torch.float32 if half_to_float else None
 
 
-def softmax(x: Tensor, dim: int, half_to_float: bool, *, semantics: Semantics) -> Tensor:
-    return refs.softmax(x, dim, _widened_dtype(x, half_to_float), semantics=semantics)
+@adapter("_softmax", of=softmax)
+def softmax_kernel(x: Tensor, dim: int, half_to_float: bool, *, semantics: Semantics) -> Tensor:
+    return softmax.kernel(x, dim, _widened_dtype(x, half_to_float), semantics=semantics)
 
 
-def log_softmax(x: Tensor, dim: int, half_to_float: bool, *, semantics: Semantics) -> Tensor:
-    return refs.log_softmax(x, dim, _widened_dtype(x, half_to_float), semantics=semantics)
+@adapter("_log_softmax", of=log_softmax)
+def log_softmax_kernel(x: Tensor, dim: int, half_to_float: bool, *, semantics: Semantics) -> Tensor:
+    return log_softmax.kernel(x, dim, _widened_dtype(x, half_to_float), semantics=semantics)
 
 
+@adapter("_safe_softmax", of=softmax)
 def safe_softmax(
     x: Tensor, dim: int, dtype: torch.dtype | None = None, *, semantics: Semantics
 ) -> Tensor:
     """Attention's softmax, which gives zeros for a fully masked row under either preset."""
-    if semantics._stable:
-        return refs.softmax(x, dim, dtype, semantics=semantics)
+    if semantics.masked_row == "zeros":
+        return softmax.kernel(x, dim, dtype, semantics=semantics)
     masked = prims.sum(prims.cast(x != -math.inf, torch.float32), [dim]) == 0
-    weights = refs.softmax(prims.where(masked, 0, x), dim, dtype, semantics=semantics)
+    weights = softmax.kernel(prims.where(masked, 0, x), dim, dtype, semantics=semantics)
     return outputs.contiguous(prims.where(masked, 0, weights))
 
 
+@adapter("log_sigmoid_forward", of=logsigmoid)
 def log_sigmoid_forward(x: Tensor, *, semantics: Semantics) -> tuple[Tensor, Tensor]:
     """The result, and the buffer that aten's own backward kernel reads on CPU."""
-    result = refs.logsigmoid(x, semantics=semantics)
+    result = logsigmoid.kernel(x, semantics=semantics)
     if x.device.type in ("cuda", "xpu"):
         return result, torch.full((0,), 0, dtype=x.dtype, device=x.device)
     return result, outputs.contiguous(prims.exp(-prims.abs(prims.frozen(x))))
 
 
+@adapter("relu6", of=hardtanh)
 def relu6(x: Tensor, *, semantics: Semantics) -> Tensor:
-    return unchecked_hardtanh(x, 0, 6, semantics=semantics)
+    return hardtanh.kernel(x, 0, 6, semantics=semantics)
 
 
+@adapter("exponential")
 def exponential(
     x: Tensor, lambd: float = 1.0, *, generator: torch.Generator | None = None, semantics: Semantics
 ) -> Tensor:
-    return refs.exponential_like(x, lambd, generator=generator)
+    return exponential_like(x, lambd, generator=generator)

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from ..refs.core import outputs
 from ..refs.core.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
+from ..refs.core.routes import Route
 from ..refs.semantics import Semantics
 from .catalog import Overload
 from .compat.dispatcher import Kernel
@@ -18,15 +19,18 @@ from .tables import bind
 Overrides = dict[OpOverload, Kernel]
 
 _DTYPES = frozenset(BOOL + INTEGERS + FLOATS + COMPLEX)
+_DEFINITIONS = Route()
 
 
-def overrides(overloads: Iterable[Overload], semantics: Semantics) -> Overrides:
+def overrides(
+    overloads: Iterable[Overload], semantics: Semantics, route: Route = _DEFINITIONS
+) -> Overrides:
     """A kernel for each variant of these overloads. Autograd through it gives the gradient."""
     kernels = {}
     for overload in overloads:
         if overload.entry.is_backward:
             continue
-        kernels[overload.functional] = kernel = bind(overload, overload.entry.ref, semantics)
+        kernels[overload.functional] = kernel = bind(overload, semantics, route)
         if overload.in_place is not None:
             kernels[overload.in_place] = _in_place(kernel)
         if overload.out is not None:

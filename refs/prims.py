@@ -5,8 +5,10 @@ Some spellings trace to other ops and are avoided: `1 - x` gives `rsub`, and exp
 `.to` and `.real` as ops of their own.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -43,7 +45,61 @@ floor = torch.floor
 log = torch.log
 log1p = torch.log1p
 reciprocal = torch.reciprocal
-sqrt = torch.sqrt
+
+
+class _Thread(threading.local):
+    lowerings: Mapping[str, Callable[..., Tensor]] | None = None
+    stock_call: str | None = None
+
+
+_thread = _Thread()
+
+
+def stock(function: Callable[..., Tensor], *args: object, primitive: str = "") -> Tensor:
+    """Call torch's own op. Our hooks let it pass, or a definition would run a second time."""
+    if torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    outer, _thread.stock_call = _thread.stock_call, primitive
+    try:
+        return function(*args)
+    finally:
+        _thread.stock_call = outer
+
+
+def stock_call() -> str | None:
+    """None outside `stock`. Inside, the name of the primitive that is running, if it is one."""
+    return _thread.stock_call
+
+
+@contextlib.contextmanager
+def lowered(lowerings: Mapping[str, Callable[..., Tensor]]) -> Iterator[None]:
+    """Within the block, these functions stand for the primitives that they are named after."""
+    outer, _thread.lowerings = _thread.lowerings, lowerings
+    try:
+        yield
+    finally:
+        _thread.lowerings = outer
+
+
+def _primitive(name: str, kernel: Callable[..., Tensor], *args: object) -> Tensor:
+    """A primitive that is an op of ours too, or that a backend may lack."""
+    if _thread.lowerings is not None and name in _thread.lowerings:
+        return _thread.lowerings[name](*args)
+    return stock(kernel, *args, primitive=name)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return _primitive("sqrt", torch.sqrt, x)
+
+
+def pow(x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtype) -> Tensor:
+    """`x ** y`, to be rounded to `dtype`. `literal` is `y`, if that is known. Tables lower it."""
+    return _primitive("pow", _aten_pow, x, y, literal, dtype)
+
+
+def _aten_pow(x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtype) -> Tensor:
+    # For a complex base, aten's square roots and reciprocals are better than its general power.
+    return torch.pow(x, literal if x.is_complex() and literal is not None else y)
 
 
 def constant(value: complex, like: Tensor) -> Tensor:

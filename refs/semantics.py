@@ -1,47 +1,52 @@
 """The conventions that a ref follows at its edges."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, get_args
-
-import torch
-
-ClampTie = Literal["input", "min_norm", "aten"]
-Formula = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Semantics:
     """A set of conventions. Start from `STABLE` or `ATEN`, and vary it by `dataclasses.replace`.
 
-    `clamp_tie` says where the gradient goes when an input lies exactly on a clamp bound:
-
-    - `"input"`: all of it goes to the input.
-    - `"min_norm"`: the input and a tensor bound get half each. With a number bound it is 0.
-    - `"aten"`: whatever the installed torch does.
+    In every field, `"aten"` means whatever the installed torch does.
     """
 
-    clamp_tie: ClampTie = "input"
-    _stable: bool = True
+    clamp_tie: Literal["input", "min_norm", "aten"] = "input"
+    """Where the gradient goes when an input lies exactly on a clamp bound: all of it to the input,
+    or under `"min_norm"` half to the input and half to a tensor bound, and none with a number."""
+    clamp_nan_gradient: Literal["none", "aten"] = "none"
+    """Whether a clamp passes a gradient where the input or a bound is NaN."""
+    out_of_range: Literal["saturate", "aten"] = "saturate"
+    """What becomes of a bound that the dtype cannot hold. aten wraps it, or raises."""
+    masked_row: Literal["zeros", "aten"] = "zeros"
+    """The weights of a softmax row that is all -inf. aten gives NaN."""
+    overflow: Literal["limit", "nan", "aten"] = "limit"
+    """A softmax or log-sum row that holds +inf. In the limit, the +inf share its weight. `"nan"`
+    leaves the row as torch has it. `"aten"` does so too, but a log-sum has the limit's gradient."""
+    complex_edges: Literal["stated", "aten"] = "stated"
+    """Whether a complex NaN always gives NaN, and a complex `1 ** inf` is always 1."""
+    edge_gradients: Literal["stated", "aten"] = "stated"
+    """Whether the stated gradients are promised where torch's is NaN or infinite. If not, a
+    compiled program may have torch's."""
 
     def __post_init__(self) -> None:
-        if self.clamp_tie not in get_args(ClampTie):
-            choices = ", ".join(map(repr, get_args(ClampTie)))
-            raise ValueError(f"unknown clamp_tie {self.clamp_tie!r}; choose from {choices}")
-
-    def _formula(self, formula: Formula, dtype: torch.dtype) -> Formula:
-        """What computes an op whose result has `dtype`. A compile overrides this, for speed."""
-        return formula
+        for field in fields(self):
+            choice, choices = getattr(self, field.name), get_args(field.type)
+            if choice not in choices:
+                listed = ", ".join(map(repr, choices))
+                raise ValueError(f"unknown {field.name} {choice!r}; choose from {listed}")
 
     def __repr__(self) -> str:
-        name, preset = ("STABLE", STABLE) if self._stable else ("ATEN", ATEN)
-        return name if self == preset else f"replace({name}, clamp_tie={self.clamp_tie!r})"
+        name = "STABLE" if self.edge_gradients == "stated" else "ATEN"
+        preset = vars(PRESETS[name.lower()])
+        changes = [f"{key}={x!r}" for key, x in vars(self).items() if x != preset[key]]
+        return f"replace({name}, {', '.join(changes)})" if changes else name
 
 
 STABLE = Semantics()
 """The same answers on every torch release and device, and no NaN born in a gradient."""
 
-ATEN = Semantics(clamp_tie="aten", _stable=False)
+ATEN = Semantics(**dict.fromkeys(vars(STABLE), "aten"))  # type: ignore[arg-type]
 """The conventions of the installed torch."""
 
 PRESETS = {"stable": STABLE, "aten": ATEN}

@@ -1,4 +1,4 @@
-"""All that the forms need from torch's private APIs."""
+"""Steering the partitioner and Inductor from inside a trace."""
 
 import contextlib
 from collections.abc import Iterator

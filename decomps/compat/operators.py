@@ -1,4 +1,4 @@
-"""All that tables and registration need from torch's private APIs."""
+"""The schemas of aten's overloads, and torch's global decomposition table."""
 
 import importlib
 from collections.abc import Callable

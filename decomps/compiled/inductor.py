@@ -8,9 +8,8 @@ from torch.fx import GraphModule
 from ...refs.semantics import PRESETS, Semantics
 from ..catalog import select
 from ..compat.compilers import inductor_option_names, run_inductor
-from ..fast.inductor_kit import kit_for
-from ..fast.native_calls import declining_native_calls
 from .plan import Plan
+from .tuning import steps_for
 
 
 def compile_graph(
@@ -22,16 +21,15 @@ def compile_graph(
 ) -> Any:
     """Inductor on our ops. `options["semantics"]` is ours, and all else is Inductor's."""
     options = dict(options or {})
-    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()), kit_for(graph))
+    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()), steps_for(graph))
     known = inductor_option_names()
     for name in options:
         if str(name).replace("-", "_") not in known:
             raise ValueError(
                 f"unknown option {name!r}; choose from semantics, or Inductor's {', '.join(known)}"
             )
-    table = {op: declining_native_calls(entry) for op, entry in plan.table().items()}
     with plan.tracing(graph):
-        return run_inductor(graph, inputs, table, plan.fingerprint, mode, options)
+        return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)
 
 
 def _semantics(choice: object) -> Semantics:

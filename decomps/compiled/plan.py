@@ -8,6 +8,7 @@ from typing import Any
 from torch._ops import OpOverload
 from torch.fx import GraphModule
 
+from ...refs import prims
 from ...refs.compat.tracing import is_symbolic
 from ...refs.semantics import Semantics
 from ..catalog import Overload, select
@@ -15,10 +16,9 @@ from ..compat.compilers import sound_caches
 from ..compat.dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
 from ..compat.graphs import keep_in_backward_graph
 from ..eager import blocks as eager
-from ..fast import FORMS
-from ..fast.form import with_forms
-from ..fast.kit import Kit
-from ..fast.native_calls import is_native_call
+from ..fast.route import Compiled
+from ..fast.steps import Steps
+from ..lowering import LOWERINGS
 from ..overrides import overrides, refs_take
 from ..tables import table_of
 from .fingerprint import fingerprint
@@ -30,33 +30,30 @@ _in_force = ThreadState("primrefs.plan")
 class Plan:
     semantics: Semantics
     overloads: tuple[Overload, ...]
-    kit: type[Kit] = Kit
+    steps: type[Steps] = Steps
 
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.semantics, [str(o.functional) for o in self.overloads])
 
-    def _fast(self, differentiable: bool) -> Semantics:
-        return with_forms(self.semantics, forms=FORMS, kit=self.kit, differentiable=differentiable)
-
     def table(self) -> dict[OpOverload, Kernel]:
-        return table_of(self.overloads, self._fast(differentiable=False))
+        route = Compiled(LOWERINGS, steps=self.steps, differentiable=False)
+        return table_of(self.overloads, self.semantics, route)
 
-    def _with_own_gradient(self) -> list[Overload]:
-        """The overloads whose gradient, under these semantics, is not torch's own formula."""
-        if self.semantics._stable:
-            return list(self.overloads)
-        clamps = [] if self.semantics.clamp_tie == "aten" else select("clamp")
-        return [overload for overload in self.overloads if overload in clamps]
+    def _has_own_gradient(self, overload: Overload) -> bool:
+        """Whether its gradient, under these semantics, is not torch's own formula."""
+        op = overload.entry.op
+        conventions = ("edge_gradients", *(() if op is None else op.signature.conventions))
+        return any(getattr(self.semantics, name) != "aten" for name in conventions)
 
     @contextlib.contextmanager
     def tracing(self, graph: GraphModule) -> Iterator[None]:
         """The context for AOTAutograd to trace `graph` in."""
-        kernels = overrides(self.overloads, self._fast(differentiable=True))
-        own, powers = self._with_own_gradient(), select("pow")
-        always = {op for o in own for op in o.variants}
+        # Autograd must see a primitive whole. The table lowers it afterwards.
+        kernels = overrides(self.overloads, self.semantics, Compiled(steps=self.steps))
+        always = {op for o in self.overloads if self._has_own_gradient(o) for op in o.variants}
         # torch's formulas for pow raise on a symbolic base or exponent.
-        if_symbolic = {op for o in powers for op in o.variants}
+        if_symbolic = {op for o in select("pow") for op in o.variants}
         context = tracing_context()
 
         def hook(
@@ -65,15 +62,14 @@ class Plan:
             # Inductor traces its patterns in mid-compile, outside the graph's context, and keeps
             # them for later compiles, stock ones included.
             in_graph = context is None or tracing_context() is context
-            if _in_force.get() is not self or not in_graph or is_native_call():
+            if _in_force.get() is not self or not in_graph or prims.stock_call() is not None:
                 return stock(*args, **kwargs)
             wanted = op in always or (op in if_symbolic and any(map(is_symbolic, args)))
             if not (wanted and refs_take(args)):
                 result = stock(*args, **kwargs)
                 keep_in_backward_graph(result)
                 return result
-            with _in_force.holding(None):
-                return kernels[op](*args, **kwargs)
+            return kernels[op](*args, **kwargs)
 
         with (
             sound_caches(graph, self.fingerprint),

@@ -1,22 +1,12 @@
-"""Lean forwards and closed-form backwards, which a compile traces in place of the refs.
+"""Fast paths, in the same families as `refs/ops/`. Importing a module attaches its paths.
 
-A ref guards each operand so that autograd finds the stated gradient, and a compiler pays for every
-guard twice. A form states the value and the gradient apart. It is held to the same check as its
-ref, and any call that it declines runs the ref. The two may differ where no rule states a
-gradient, as for an infinite upstream gradient.
+A definition guards each operand so that autograd finds the stated gradient, and pays for every
+guard twice. A fast path states the value and the gradient apart. The checker holds it to the
+definition's bounds.
 """
 
-from . import entropy as entropies
-from . import logistic
-from . import logsum as logsums
-from . import power as powers
-from . import scan as scans
-from . import selection as selections
-from . import softmax as softmaxes
+import importlib
+import pkgutil
 
-FORMS = {
-    formula: form
-    for family in (entropies, logistic, logsums, powers, scans, selections, softmaxes)
-    for formula, form in family.FORMS.items()
-}
-"""From a ref's formula to its form."""
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_module.name}", __name__)

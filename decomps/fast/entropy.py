@@ -5,12 +5,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ...refs.core.elementwise import Call
-from ...refs.ops import entropy as entropies
+from ...refs.core import Call
+from ...refs.ops.entropy import careful_log1p, entr, xlog1py, xlogy
 from ...refs.prims import all_of, any_of, log, where
-from ...refs.semantics import Formula
-from .form import Form, Traced
-from .kit import Kit
+from .route import Traced, compiled
+from .steps import Steps
 
 
 def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Traced:
@@ -26,21 +25,17 @@ def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole
     return Traced(where(all_of(x == 0, y == y), 0, x * logarithm(y)), backward)
 
 
-def _xlogy(kit: Kit, call: Call, x: Tensor, y: Tensor) -> Traced:
+@compiled(xlogy)
+def _xlogy(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
     return _times_log(x, y, log, pole=0)
 
 
-def _xlog1py(kit: Kit, call: Call, x: Tensor, y: Tensor) -> Traced:
-    return _times_log(x, y, entropies.careful_log1p, pole=-1)
+@compiled(xlog1py)
+def _xlog1py(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
+    return _times_log(x, y, careful_log1p, pole=-1)
 
 
-def _entr(kit: Kit, call: Call, x: Tensor) -> Traced:
+@compiled(entr)
+def _entr(steps: Steps, call: Call, x: Tensor) -> Traced:
     value = where(x < 0, -math.inf, where(x == 0, 0, -(x * log(x))))
     return Traced(value, lambda upstream, x: [where(x <= 0, 0, upstream * (-log(x) - 1))])
-
-
-FORMS: dict[Formula, Form] = {
-    entropies._xlogy.formula: _xlogy,
-    entropies._xlog1py.formula: _xlog1py,
-    entropies._entr.formula: _entr,
-}

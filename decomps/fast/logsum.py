@@ -5,28 +5,26 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ...refs.core.elementwise import Call
-from ...refs.ops import logsum as logsums
+from ...refs.core import Call
+from ...refs.ops.logsum import logaddexp, logaddexp2, logsumexp
 from ...refs.prims import all_of, log1p, where
-from ...refs.semantics import Formula, Semantics
-from .form import Form, Traced
-from .kit import Kit
+from .route import Traced, compiled
 from .rows import excess, gaps, has_rows
+from .steps import Steps
 
 
-def _logsumexp(kit: Kit, x: Tensor, dims: list[int], semantics: Semantics) -> Traced | None:
-    if not has_rows(x, dims):
-        return None
-    maximum = kit.amax(x, dims)
-    rest = excess(kit, kit.exp(x - maximum), x == maximum, dims)
+@compiled(logsumexp, accepts=has_rows)
+def _logsumexp(steps: Steps, call: Call, x: Tensor, dims: list[int]) -> Traced:
+    maximum = steps.amax(x, dims)
+    rest = excess(steps, steps.exp(x - maximum), x == maximum, dims)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        if kit.backward_reuses_forward:
-            top, terms, total = maximum, kit.exp(gaps(x, maximum)), rest + 1
+        if steps.backward_reuses_forward:
+            top, terms, total = maximum, steps.exp(gaps(x, maximum)), rest + 1
         else:
-            top = kit.amax(x, dims)
-            terms = kit.stored(kit.exp(gaps(x, top), may_cancel=False))
-            total = kit.sum(terms, dims)
+            top = steps.amax(x, dims)
+            terms = steps.stored(steps.exp(gaps(x, top), may_cancel=False))
+            total = steps.sum(terms, dims)
         return [terms * where(top == -math.inf, 0, upstream / total)]
 
     return Traced(maximum + log1p(rest), backward)
@@ -49,16 +47,11 @@ def _add_in_log_space(
     return Traced(high + log1p(tail), backward)
 
 
-def _logaddexp(kit: Kit, call: Call, a: Tensor, b: Tensor) -> Traced:
-    return _add_in_log_space(a, b, kit.exp, log1p)
+@compiled(logaddexp)
+def _logaddexp(steps: Steps, call: Call, a: Tensor, b: Tensor) -> Traced:
+    return _add_in_log_space(a, b, steps.exp, log1p)
 
 
-def _logaddexp2(kit: Kit, call: Call, a: Tensor, b: Tensor) -> Traced:
-    return _add_in_log_space(a, b, kit.exp2, lambda tail: log1p(tail) * (1 / math.log(2)))
-
-
-FORMS: dict[Formula, Form] = {
-    logsums._logsumexp.formula: _logsumexp,
-    logsums._logaddexp.formula: _logaddexp,
-    logsums._logaddexp2.formula: _logaddexp2,
-}
+@compiled(logaddexp2)
+def _logaddexp2(steps: Steps, call: Call, a: Tensor, b: Tensor) -> Traced:
+    return _add_in_log_space(a, b, steps.exp2, lambda tail: log1p(tail) * (1 / math.log(2)))

@@ -1,38 +1,56 @@
 """pow."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.core.elementwise import Call
-from ...refs.ops import power as powers
+from ...refs.core import Call, fast_path
+from ...refs.core.promotion import HALVES
+from ...refs.ops.power import is_odd, is_product, is_undefined, pow
 from ...refs.prims import all_of, any_of, exp, isfinite, log, none_of, signbit, where
-from ...refs.semantics import Formula
-from ..lowering.power import has_product_form, lowered_kernel, product_power
-from .form import Form, Traced
-from .kit import Kit
+from ..lowering.power import has_product_form, lowered_pow, product_power
+from .route import Traced, compiled
+from .steps import Steps
 
 
-def _power(kit: Kit, call: Call, x: Tensor, y: Tensor, **_: object) -> Traced | None:
-    literal = call.literal(1)
-    if literal in (0, 1, 2, 3):
-        return None  # the ref is a product with no guards
-    exponent = literal.real if literal is not None and has_product_form(call) else None
+@compiled(pow, accepts=lambda call: not is_product(call))
+def _pow(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
+    return _power(steps, call, x, y, functools.partial(_in_primitives, call))
+
+
+def _is_faster_in_inductor(call: Call) -> bool:
+    """For a half type, exp and log are accurate enough and twice as fast as Inductor's pow."""
+    return not is_product(call) and (call.dtype not in HALVES or call.literal("input") == 2)
+
+
+@fast_path(pow, kind="inductor", accepts=_is_faster_in_inductor)
+def _inductors_pow(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
+    if call.literal("input") == 2:
+        return _power(steps, call, x, y, lambda x, y: torch.exp2(y))
+    return _power(steps, call, x, y, functools.partial(prims.stock, torch.pow))
+
+
+def _power(
+    steps: Steps, call: Call, x: Tensor, y: Tensor, general: Callable[[Tensor, Tensor], Tensor]
+) -> Traced:
+    """`general` is C's `pow`, for the exponents that products do not reach."""
+    literal = call.literal("exponent")
+    exponent = None
+    if literal is not None and has_product_form(literal, call.dtype):
+        exponent = literal.real
 
     def power(x: Tensor, y: Tensor) -> Tensor:
-        if exponent is not None:
-            return _by_products(x, exponent, call.dtype)
-        native = kit.pow(x, y, call.literal(0))
-        return _in_primitives(call, x, y) if native is None else native
+        return general(x, y) if exponent is None else _by_products(x, exponent, call.dtype)
 
     def backward(upstream: Tensor, x: Tensor, y: Tensor) -> Sequence[Tensor | None]:
         # Float64 has no wider dtype for the longer product that the slope may need.
         if exponent is not None and call.dtype != torch.float64:
             return [_gradient_by_products(upstream, x, exponent, call.dtype), None]
-        return _gradients(upstream, x, y, value if kit.backward_reuses_forward else power(x, y))
+        return _gradients(upstream, x, y, value if steps.backward_reuses_forward else power(x, y))
 
     value = power(x, y)
     return Traced(value, backward)
@@ -60,12 +78,14 @@ def _gradient_by_products(
 
 def _in_primitives(call: Call, x: Tensor, y: Tensor) -> Tensor:
     if call.dtype == torch.float64:
-        return powers.real_power(call, x, y, lowered_kernel)
+        with prims.lowered({"pow": lowered_pow}):
+            return pow(x, y, call=call)
     # exp and log find every limit but those of 0 * inf.
     base = prims.abs(x)
-    magnitude = where(any_of(y == 0, base == 1), 1, lowered_kernel(call, base, y))
-    signed = where(all_of(signbit(x), powers.is_odd(y)), -magnitude, magnitude)
-    return where(powers.is_undefined(x, y), math.nan, signed)
+    general = lowered_pow(base, y, call.literal("exponent"), call.dtype)
+    magnitude = where(any_of(y == 0, base == 1), 1, general)
+    signed = where(all_of(signbit(x), is_odd(y)), -magnitude, magnitude)
+    return where(is_undefined(x, y), math.nan, signed)
 
 
 def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
@@ -77,13 +97,10 @@ def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Te
     # x ** (y - 1) is the result over x, unless the result has left the normal range. There it is
     # an exponential, at a fraction of the cost of a second pow.
     extreme = where(y == 1, 1, exp((y - 1) * logarithm))
-    extreme = where(all_of(signbit(x), none_of(powers.is_odd(y))), -extreme, extreme)
+    extreme = where(all_of(signbit(x), none_of(is_odd(y))), -extreme, extreme)
     lost = any_of(y == 1, size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
     slope = y * where(lost, extreme, value / x)
     return [
         where(any_of(y == 0, all_of(flat, y != 1)), 0, upstream * slope),
         where(flat, 0, upstream * (value * logarithm)),
     ]
-
-
-FORMS: dict[Formula, Form] = {powers.power.formula: _power}

@@ -6,12 +6,15 @@ from torch import Tensor
 
 from ...refs import prims
 from ...refs.compat.tracing import known
+from ...refs.core import Call
 from ...refs.prims import where
-from .kit import Kit
+from .steps import Steps
 
 
-def has_rows(x: Tensor, dims: Sequence[int]) -> bool:
+def has_rows(call: Call) -> bool:
     """Whether each row is sure to have a maximum."""
+    x, dim = call.arguments["input"], call.arguments["dim"]
+    dims = dim if isinstance(dim, list) else [dim]
     return x.ndim > 0 and all(known(x.shape[dim] > 0) for dim in dims)
 
 
@@ -20,8 +23,8 @@ def gaps(x: Tensor, maximum: Tensor) -> Tensor:
     return where(x == maximum, 0, x - maximum)
 
 
-def excess(kit: Kit, terms: Tensor, is_maximum: Tensor, dims: Sequence[int]) -> Tensor:
+def excess(steps: Steps, terms: Tensor, is_maximum: Tensor, dims: Sequence[int]) -> Tensor:
     """`sum(terms) - 1`, without adding a small term to a maximum's, which counts as 1."""
-    rest = kit.sum(where(is_maximum, 0, terms), dims)
-    count = kit.sum(where(is_maximum, 1, prims.constant(0, terms)), dims, exact=True)
+    rest = steps.sum(where(is_maximum, 0, terms), dims)
+    count = steps.sum(where(is_maximum, 1, prims.constant(0, terms)), dims, exact=True)
     return rest + (count - 1)

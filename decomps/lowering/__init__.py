@@ -1,1 +1,6 @@
-"""Steps of a definition that a backend lacks, written in what it has."""
+"""Primitives that a backend lacks, written in those that it has."""
+
+from .power import lowered_pow
+
+LOWERINGS = {"pow": lowered_pow}
+"""What every table replaces, by its name in `refs.prims`."""

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.core.elementwise import Call
-from ...refs.core.promotion import HALVES, Operand
-from ...refs.ops.power import power
+from ...refs.core.promotion import HALVES
 from ...refs.prims import cast, exp, log, reciprocal, sqrt, where
-from ...refs.semantics import Semantics
 from .power_float64 import float64_power
 
 # At most three roundings each, so within 2.5 ULP. A partial result overflows or underflows only
@@ -28,34 +25,28 @@ SHORT_FORMS: dict[complex, Callable[[Tensor], Tensor]] = {
 }
 
 
-def lowered_pow(input: Operand, exponent: Operand, *, semantics: Semantics) -> Tensor:
-    return power("pow", (input, exponent), semantics, kernel=lowered_kernel)
-
-
-def lowered_kernel(call: Call, x: Tensor, y: Tensor) -> Tensor:
-    literal = call.literal(1)
+def lowered_pow(x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtype) -> Tensor:
+    """Stands for `prims.pow`."""
     if not (x.is_floating_point() or x.is_complex()):
         return _integer_power(x, y) if literal is None else _repeated_product(x, int(literal.real))
     if literal in SHORT_FORMS:
         return SHORT_FORMS[literal](x)
-    if call.dtype == torch.float64:
+    if dtype == torch.float64:
         return float64_power(x, y)
-    if has_product_form(call):
-        assert literal is not None
-        return product_power(x, literal.real, call.dtype)
+    if literal is not None and has_product_form(literal, dtype):
+        return product_power(x, literal.real, dtype)
     # exp magnifies the rounding of its argument by up to 2**7, so that needs the next wider dtype.
     # Half types are already in it. Complex ones have the error of aten, which does not widen.
-    wide = x.dtype if call.dtype in HALVES or x.is_complex() else torch.float64
+    wide = x.dtype if dtype in HALVES or x.is_complex() else torch.float64
     return cast(exp(cast(y, wide) * log(cast(x, wide))), x.dtype)
 
 
-def has_product_form(call: Call) -> bool:
-    """Whether the exponent is a number that products and a square root reach within the bound."""
-    literal = call.literal(1)
-    if literal is None or not call.dtype.is_floating_point:
+def has_product_form(literal: complex, dtype: torch.dtype) -> bool:
+    """Whether products and a square root reach this exponent within the bound."""
+    if not dtype.is_floating_point:
         return False
     small_multiple = 0 < abs(literal) < 32 and literal.real % 0.5 == 0
-    return literal in SHORT_FORMS or (small_multiple and call.dtype != torch.float64)
+    return literal in SHORT_FORMS or (small_multiple and dtype != torch.float64)
 
 
 def product_power(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:

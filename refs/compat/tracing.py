@@ -1,4 +1,4 @@
-"""All that the refs need from torch's private and experimental APIs."""
+"""Questions about tracers and transforms, which only torch's private APIs answer."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -87,13 +87,3 @@ def beyond_reverse_mode() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is in progress."""
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return in_forward_mode or torch._C._are_functorch_transforms_active()
-
-
-@uses_private_api
-def may_be_differentiated(*tensors: Tensor) -> bool:
-    """False only in eager code that no derivative can reach. A traced graph may train later."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or beyond_reverse_mode():  # type: ignore[attr-defined, no-untyped-call]
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
-        return True
-    return any(type(x) is not Tensor or x.requires_grad for x in tensors)

@@ -1,1 +1,18 @@
 """`Op`, and the signatures: promotion, `out=`, in-place forms and argument errors."""
+
+from .call import Call
+from .elementwise import elementwise
+from .op import Op, TensorOrNumber, fast_path, quirk, variant
+from .rowwise import Dims, rowwise
+
+__all__ = [
+    "Call",
+    "Dims",
+    "Op",
+    "TensorOrNumber",
+    "elementwise",
+    "fast_path",
+    "quirk",
+    "rowwise",
+    "variant",
+]

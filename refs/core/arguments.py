@@ -66,6 +66,10 @@ def common_device(name: str, tensors: Sequence[Tensor]) -> torch.device:
     return placed[0] if placed else tensors[0].device
 
 
+class UnorderedDtypeError(NotImplementedError, TypeError):
+    """torch raises a RuntimeError for this up to 2.14, and a TypeError in 2.16."""
+
+
 class DimTypeError(TypeError, RuntimeError):
     """A torch with named tensors, such as 2.11, takes None for a name and raises a RuntimeError."""
 

@@ -131,6 +131,11 @@ def convert(
     return prims.cast(prims.cast(operand, via), dtype)
 
 
+def scalar_like(number: Number, x: Tensor) -> Tensor:
+    """A number, which may be symbolic, as a 0-d tensor with the dtype and device of `x`."""
+    return convert(number, x.dtype, x.dtype, x.device)
+
+
 def _require_64_bits(number: complex) -> None:
     if isinstance(number, int) and not -(2**63) <= number < 2**64:
         raise OverflowError("int too big to convert: torch takes integers of at most 64 bits")

@@ -1,77 +1,67 @@
-"""The decorator that makes an op over dimensions out of a formula."""
+"""The signature of an op over dimensions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from .. import prims
-from ..compat.tracing import known
-from ..semantics import Semantics, require_semantics
 from . import outputs, promotion
-from .arguments import require_dtype, require_tensor, wrap_dims
+from .arguments import wrap_dim, wrap_dims
+from .call import Call
+from .op import Signature
 
-RowFormula = Callable[[Tensor, list[int], Semantics], Tensor]
+Dims = Annotated[list[int], int | Sequence[int]]
+"""One dimension or several. The definition gets them sorted."""
+
+_KIND = Parameter.POSITIONAL_OR_KEYWORD
+_KEEPDIM = Parameter("keepdim", _KIND, default=False, annotation=bool)
+_DTYPE = Parameter("dtype", _KIND, default=None, annotation=torch.dtype | None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class rowwise:
-    """Declares all of an op over dimensions but its mathematics.
+class rowwise(Signature):
+    """The definition gets `input` in the dtype that arithmetic runs in, and a non-negative `dim`.
 
-    The formula is called as `formula(x, dims, semantics)`, with `x` in the dtype that arithmetic
-    runs in and `dims` sorted and non-negative. It keeps every dimension.
+    It keeps every dimension.
     """
 
-    dtypes: Sequence[torch.dtype]
-    """The result dtypes that aten has a kernel for."""
-    integers_to_float: bool = False
-    one_dim: bool = False
-    exact_out_dtype: bool = False
-    empty_of_any_dtype: bool = False
-    """aten returns a result shaped like an empty input before it looks for a kernel."""
+    reduces: bool = False
+    """`dim` is `Dims`, and the public function takes `keepdim`."""
+    takes_dtype: bool = False
+    """The public function takes a `dtype` to cast `input` to."""
 
-    def __call__(self, formula: RowFormula) -> "RowwiseOp":
-        return RowwiseOp(self, formula)
+    def parameters(self, own: list[Parameter]) -> list[Parameter]:
+        return own + [_KEEPDIM] * self.reduces + [_DTYPE] * self.takes_dtype
 
-
-@dataclass(frozen=True)
-class RowwiseOp:
-    rules: rowwise
-    formula: RowFormula
-
-    def __call__(
-        self,
-        name: str,
-        input: Tensor,
-        dim: int | Sequence[int],
-        semantics: Semantics,
-        out: Tensor | None = None,
-        *,
-        keepdim: bool = True,
-    ) -> Tensor:
-        require_semantics(semantics)
-        require_tensor(name, input)
+    def admit(self, call: Call) -> None:
+        name, given = call.name, call.arguments
+        input, keepdim, dtype = given["input"], given.get("keepdim", True), given.get("dtype")
+        if dtype is not None:
+            if not isinstance(dtype, torch.dtype):
+                raise TypeError(
+                    f"{name}(): dtype must be a torch.dtype, not {type(dtype).__name__}"
+                )
+            given["input"] = prims.cast(input, dtype)
         if not isinstance(keepdim, bool):
             raise TypeError(f"{name}(): keepdim must be a bool, not {type(keepdim).__name__}")
-        dims = wrap_dims(name, [dim] if self.rules.one_dim else dim, input.ndim)
+        if not self.reduces:
+            given["dim"] = wrap_dim(name, given["dim"], input.ndim)
+            return
+        dims = wrap_dims(name, given["dim"], input.ndim)
         if not dims and not keepdim and input.ndim > 0 and input.numel() > 0:
             raise RuntimeError(f"{name}(): an empty list of dims needs keepdim=True")
-        dims = dims or list(range(input.ndim))
-        dtype = promotion.floating(input.dtype) if self.rules.integers_to_float else input.dtype
-        if (
-            dtype not in self.rules.dtypes
-            and self.rules.empty_of_any_dtype
-            and known(input.numel() == 0)
-        ):
-            result = input.clone()
-        else:
-            require_dtype(name, dtype, self.rules.dtypes)
-            formula = semantics._formula(self.formula, dtype)
-            result = formula(prims.cast(input, promotion.widened(dtype)), dims, semantics)
-        if not keepdim and input.ndim > 0:
+        given["dim"] = dims or list(range(input.ndim))
+
+    def evaluate(self, call: Call, compute: Callable[[dict[str, Any]], Tensor]) -> Tensor:
+        given = call.arguments
+        input = prims.cast(given["input"], promotion.widened(call.dtype))
+        result = compute({**given, "input": input})
+        if not given.get("keepdim", True) and input.ndim > 0:
             # One at a time, since a DTensor of torch 2.11 takes no list.
-            for squeezed in sorted(dims, reverse=True):
-                result = result.squeeze(squeezed)
-        result = outputs.contiguous(prims.cast(result, dtype))
-        return outputs.write_out(name, result, out, self.rules.exact_out_dtype)
+            for dim in reversed(given["dim"]):
+                result = result.squeeze(dim)
+        return outputs.contiguous(prims.cast(result, call.dtype))

@@ -37,8 +37,7 @@ class _EditGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         result = prims.parts(gradient) if gradient.is_complex() else gradient
         nan, posinf, neginf, low, high = (
-            None if n is None else promotion.convert(n, result.dtype, result.dtype, result.device)
-            for n in ctx.numbers
+            None if n is None else promotion.scalar_like(n, result) for n in ctx.numbers
         )
         edits = [
             (prims.isnan(result), nan),

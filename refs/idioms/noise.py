@@ -27,7 +27,7 @@ def exponential_from_uniform(uniform: Tensor, lambd: float, dtype: torch.dtype) 
         # The dtype cannot hold this rate, but may hold the sample.
         scale = 2.0**64 if lambd < 1 else 2.0**-64
         sample, lambd = sample * scale, lambd * scale
-    sample = sample / promotion.convert(lambd, uniform.dtype, uniform.dtype, uniform.device)
+    sample = sample / promotion.scalar_like(lambd, uniform)
     limits = torch.finfo(dtype)
     smallest = limits.smallest_normal * limits.eps
     sample = where(sample > smallest, where(sample < limits.max, sample, limits.max), smallest)
@@ -88,7 +88,7 @@ def gumbel_softmax(
     # These weigh exactly 0, and their slope in tau could overflow.
     negligible = noisy <= temperature * -1000
     scaled = where(negligible, -math.inf, where(negligible, 0, noisy) / temperature)
-    soft = softmax(scaled, dim)
+    soft = softmax.kernel(scaled, dim)
     if hard:
         one_hot = _first_maximum(noisy, dim)
         soft = straight_through(where(isnan(soft), math.nan, cast(one_hot, soft.dtype)), soft)

@@ -1,19 +1,43 @@
 """sigmoid, logsigmoid and softplus. Each takes `exp` of a number that is never positive."""
 
-import math
+from math import copysign, inf, nan
 
 import torch
 from torch import Tensor
 
 from .. import prims
 from ..compat.tracing import is_symbolic, require
-from ..core import promotion
+from ..core import Call, elementwise, quirk, variant
 from ..core.arguments import as_real_number
-from ..core.autocasting import autocast
-from ..core.elementwise import Call, elementwise
-from ..core.promotion import COMPLEX, FLOATS, Number
+from ..core.promotion import COMPLEX, FLOATS, require_fit, scalar_like, widened
 from ..prims import all_of, exp, floor, isfinite, isnan, log1p, where
-from ..semantics import STABLE, Semantics
+
+
+@elementwise(
+    aten=("sigmoid", "special_expit"), dtypes=FLOATS + COMPLEX, integers_to_float=True, inplace=True
+)
+def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-input))`. Value and gradient are accurate in both tails."""
+    negative, tail = _fold(input)
+    return where(negative, tail, 1) / (tail + 1)
+
+
+@elementwise(aten="log_sigmoid")
+def logsigmoid(input: Tensor) -> Tensor:
+    """`log(sigmoid(input))`. The gradient at -inf is its limit, 1."""
+    negative, tail = _fold(input)
+    return where(negative, input, 0) - log1p(tail)
+
+
+@elementwise(aten="softplus", autocasts=True)
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`.
+
+    Nothing overflows on the way, so `threshold=math.inf` gives the smooth function everywhere.
+    """
+    scale = scalar_like(beta, input)
+    scaled = input * scale
+    return where(scaled > scalar_like(threshold, input), input, _bent(input, scaled, scale))
 
 
 def _fold(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,91 +47,53 @@ def _fold(x: Tensor) -> tuple[Tensor, Tensor]:
     return negative, exp(where(negative, x, -x))
 
 
-def logistic(x: Tensor) -> Tensor:
-    negative, tail = _fold(x)
-    return where(negative, tail, 1) / (tail + 1)
-
-
-@elementwise(dtypes=FLOATS + COMPLEX, integers_to_float=True)
-def _sigmoid(call: Call, x: Tensor) -> Tensor:
-    # exp(-inf + nan * 1j) is 0, which would hide the NaN.
-    hides_nan = x.is_complex() and call.semantics._stable
-    return where(isnan(x), math.nan, logistic(x)) if hides_nan else logistic(x)
-
-
-def sigmoid(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
-    """`1 / (1 + exp(-input))`. Value and gradient are accurate in both tails."""
-    return _sigmoid("sigmoid", (input,), semantics, out)
-
-
-def sigmoid_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
-    """`sigmoid`, in place."""
-    return _sigmoid.in_place("sigmoid_", (input,), semantics)
-
-
-@elementwise(dtypes=FLOATS, contiguous=lambda call: True, exact_out_dtype=lambda call: True)
-def _logsigmoid(call: Call, x: Tensor) -> Tensor:
-    negative, tail = _fold(x)
-    return where(negative, x, 0) - log1p(tail)
-
-
-def logsigmoid(
-    input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
-) -> Tensor:
-    """`log(sigmoid(input))`. The gradient at -inf is its limit, 1."""
-    return _logsigmoid("logsigmoid", (input,), semantics, out)
-
-
-def softplus_parameter(name: str, value: object, dtype: torch.dtype) -> float:
-    """aten converts a complex number as it does any other: if nothing is lost."""
-    if isinstance(value, complex):
-        require(value.imag == 0, f"{name}(): expected a real number, not complex")
-        value = value.real
-    number = as_real_number(name, value)
-    promotion.require_fit(number, dtype)
-    return number
-
-
-def is_ordinary_beta(beta: float, dtype: torch.dtype) -> bool:
-    return is_symbolic(beta) or torch.finfo(dtype).smallest_normal <= abs(beta) < math.inf
-
-
 def _bent(x: Tensor, scaled: Tensor, scale: Tensor) -> Tensor:
     negative, tail = _fold(scaled)
     bend = log1p(tail) / scale
     return where(negative, bend, x + bend)
 
 
-@elementwise(dtypes=FLOATS, exact_out_dtype=lambda call: True)
-def _softplus(call: Call, x: Tensor, *, beta: Number, threshold: Number) -> Tensor:
-    beta, threshold = (softplus_parameter(call.name, n, x.dtype) for n in (beta, threshold))
-    scale, limit = (promotion.convert(n, x.dtype, x.dtype, x.device) for n in (beta, threshold))
-    scaled = x * scale
-    if is_ordinary_beta(beta, x.dtype):
-        return where(scaled > limit, x, _bent(x, scaled, scale))
+@variant(
+    sigmoid, when=lambda call: call.dtype.is_complex and call.semantics.complex_edges != "aten"
+)
+def _complex_sigmoid(x: Tensor) -> Tensor:
+    # exp(-inf + nan * 1j) is 0, which would hide the NaN.
+    return where(isnan(x), nan, sigmoid(x))
 
-    # Autograd would overflow in beta or in 1 / beta.
-    result = where(isnan(scaled), math.nan, where(scaled > 0, x, math.copysign(0, beta)))
+
+def has_extreme_beta(call: Call) -> bool:
+    beta, smallest = call.arguments["beta"], torch.finfo(widened(call.dtype)).smallest_normal
+    return not (is_symbolic(beta) or smallest <= abs(beta) < inf)
+
+
+@variant(softplus, when=has_extreme_beta)
+def _extreme_softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    """Autograd would overflow in beta or in 1 / beta."""
+    scale = scalar_like(beta, x)
+    scaled = x * scale
+    result = where(isnan(scaled), nan, where(scaled > 0, x, copysign(0, beta)))
     if abs(beta) < 1:
         # The value is too large for a fraction to show. So `floor` makes it a constant, and the
         # fraction carries the slope.
         whole = floor(x)
-        level, slope = floor(_bent(whole, whole * scale, scale)), logistic(whole * scale)
+        level, slope = floor(_bent(whole, whole * scale, scale)), sigmoid(whole * scale)
         result = where(isfinite(x), level + slope * (x - whole), result)
-    return where(scaled > limit, x, result)
+    return where(scaled > scalar_like(threshold, x), x, result)
 
 
-def softplus(
-    input: Tensor,
-    beta: float = 1.0,
-    threshold: float = 20.0,
-    *,
-    out: Tensor | None = None,
-    semantics: Semantics = STABLE,
-) -> Tensor:
-    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`.
+@quirk(logsigmoid)
+def _writes_a_fresh_buffer(call: Call) -> None:
+    call.contiguous = call.exact_out_dtype = True
 
-    Nothing overflows on the way, so `threshold=math.inf` gives the smooth function everywhere.
-    """
-    input = autocast(input, out)
-    return _softplus("softplus", (input,), semantics, out, beta=beta, threshold=threshold)
+
+@quirk(softplus)
+def _parameters_must_fit(call: Call) -> None:
+    call.exact_out_dtype = True
+    for name in ("beta", "threshold") if call.dtype in FLOATS else ():
+        number = call.arguments[name]
+        if isinstance(number, complex):
+            # aten converts a complex number as it does any other: if nothing is lost.
+            require(number.imag == 0, f"{call.name}(): expected a real number, not complex")
+            number = number.real
+        call.arguments[name] = as_real_number(call.name, number)
+        require_fit(call.arguments[name], widened(call.dtype))

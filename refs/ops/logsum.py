@@ -1,18 +1,16 @@
-"""Sums in log space."""
+"""Sums in log space: logsumexp, logaddexp and logaddexp2."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from math import inf
 
 import torch
 from torch import Tensor
 
 from .. import prims
-from ..core.autocasting import autocast
-from ..core.elementwise import Call, elementwise
+from ..core import Dims, elementwise, rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
-from ..core.rowwise import rowwise
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isinf, isnan, log, log1p, where
-from ..semantics import STABLE, Semantics
 from .shifting import row_maximum, shift_by_maximum
 
 _LN2 = math.log(2)
@@ -20,42 +18,42 @@ _LN2_HEAD = 2839 / 4096  # so short that its product with an exponent is exact i
 _LN2_TAIL = 3.1946184945309415e-05
 
 
-@rowwise(dtypes=FLOATS + COMPLEX, integers_to_float=True)
-def _logsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
-    if x.is_complex():
-        return _complex_logsumexp(x, dims)
-    maximum = row_maximum(x, dims)
-    finite = isfinite(maximum)
-    row = shift_by_maximum(where(any_of(finite, isnan(x)), x, 0), where(finite, maximum, 0), dims)
-    # Any other row is worth its maximum. Several +inf share the gradient, and -inf gets none.
-    limit = where(maximum == -math.inf, -math.inf, maximum)
-    summed = any_of(finite, isnan(row.excess))
-    return where(summed, row.shift + log1p(where(summed, row.excess, 0)), limit)
-
-
-def _complex_logsumexp(x: Tensor, dims: list[int]) -> Tensor:
-    maximum = frozen(row_maximum(prims.real(x), dims))
-    shift = where(isinf(maximum), 0, maximum)
-    # Beside +inf any other term counts for nothing, and its exponential could overflow.
-    outweighed = all_of(maximum == math.inf, prims.real(x) < math.inf, isfinite(prims.imag(x)))
-    total = prims.sum(exp(where(outweighed, 0, x - shift)), dims)
-    # The terms may all be 0, or cancel.
-    return where(total == 0, -math.inf, log(where(total == 0, 1, total)) + shift)
-
-
-def logsumexp(
-    input: Tensor,
-    dim: int | Sequence[int],
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    semantics: Semantics = STABLE,
-) -> Tensor:
+@rowwise(
+    aten=("logsumexp", "special_logsumexp"),
+    dtypes=FLOATS + COMPLEX,
+    integers_to_float=True,
+    autocasts=True,
+    reduces=True,
+)
+def logsumexp(input: Tensor, dim: Dims) -> Tensor:
     """`log(sum(exp(input)))` over `dim`, accurate at any offset and in the tails.
 
     A term of -inf gets a gradient of 0, even if the whole row is -inf. Terms of +inf share it.
     """
-    return _logsumexp("logsumexp", autocast(input, out), dim, semantics, out, keepdim=keepdim)
+    maximum = row_maximum(input, dim)
+    finite = isfinite(maximum)
+
+    # Shifted by its maximum, a row's exponentials sum to 1 + excess, and none overflows.
+    # A row with an infinite maximum is masked first, since inf - inf would be NaN.
+    masked = where(any_of(finite, isnan(input)), input, 0)
+    row = shift_by_maximum(masked, where(finite, maximum, 0), dim)
+
+    # Such a row is worth its maximum, unless it holds a NaN. The constant -inf has no gradient.
+    limit = where(maximum == -inf, -inf, maximum)
+    summed = any_of(finite, isnan(row.excess))
+    return where(summed, row.shift + log1p(where(summed, row.excess, 0)), limit)
+
+
+@elementwise(aten="logaddexp", dtypes=FLOATS + COMPLEX)
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """`log(exp(input) + exp(other))`, with the edges of `logsumexp`."""
+    return _add_in_log_space(input, other, lambda gap: _log1p(exp(gap)))
+
+
+@elementwise(aten="logaddexp2")
+def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    """`log2(2**input + 2**other)`, with the edges of `logsumexp`."""
+    return _add_in_log_space(input, other, lambda gap: log1p(exp2(gap)) / _LN2)
 
 
 def _add_in_log_space(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tensor]) -> Tensor:
@@ -64,9 +62,30 @@ def _add_in_log_space(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tenso
     high, low = where(size_a >= size_b, a, b), where(size_a >= size_b, b, a)
     # Two equal infinities have no gap. As in logsumexp, +inf share the gradient and -inf get none.
     infinite = all_of(size_a == size_b, isinf(size_a))
-    limit = where(size_a > 0, (a + b) * 0.5, -math.inf)
+    limit = where(size_a > 0, (a + b) * 0.5, -inf)
     gap = _small_angle(low) - _small_angle(high)
     return where(infinite, limit, high + correction(where(infinite, 0, gap)))
+
+
+def exp2(x: Tensor) -> Tensor:
+    """`2**x` for `x <= 0`. `exp(x * log(2))` would magnify the product's rounding by `abs(x)`."""
+    x = where(x < -2000, -2000, x)
+    whole = floor(x + 0.5)
+    return exp(whole * _LN2_HEAD) * exp(whole * _LN2_TAIL + (x - whole) * _LN2)
+
+
+# Complex numbers.
+
+
+@variant(logsumexp, when=lambda call: call.dtype.is_complex)
+def _complex_logsumexp(x: Tensor, dims: list[int]) -> Tensor:
+    maximum = frozen(row_maximum(prims.real(x), dims))
+    shift = where(isinf(maximum), 0, maximum)
+    # Beside +inf any other term counts for nothing, and its exponential could overflow.
+    outweighed = all_of(maximum == inf, prims.real(x) < inf, isfinite(prims.imag(x)))
+    total = prims.sum(exp(where(outweighed, 0, x - shift)), dims)
+    # The terms may all be 0, or cancel.
+    return where(total == 0, -inf, log(where(total == 0, 1, total)) + shift)
 
 
 def _small_angle(x: Tensor) -> Tensor:
@@ -79,40 +98,9 @@ def _small_angle(x: Tensor) -> Tensor:
     return where(large, log(exp(turning - size)) + size, x)
 
 
-@elementwise(dtypes=FLOATS + COMPLEX, takes_numbers=False)
-def _logaddexp(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return _add_in_log_space(a, b, lambda gap: _log1p(exp(gap)))
-
-
 def _log1p(x: Tensor) -> Tensor:
     """aten's complex `log1p` divides by a small imaginary part, and gives NaN if that overflows."""
     if not x.is_complex():
         return log1p(x)
     small = prims.abs(x) < torch.finfo(x.dtype).eps ** 2
     return where(small, x, log1p(where(small, 0, x)))
-
-
-def logaddexp(
-    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
-) -> Tensor:
-    """`log(exp(input) + exp(other))`, with the edges of `logsumexp`."""
-    return _logaddexp("logaddexp", (input, other), semantics, out)
-
-
-@elementwise(dtypes=FLOATS, takes_numbers=False)
-def _logaddexp2(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return _add_in_log_space(a, b, lambda gap: log1p(exp2(gap)) / _LN2)
-
-
-def exp2(x: Tensor) -> Tensor:
-    """`2**x` for `x <= 0`. `exp(x * log(2))` would magnify the product's rounding by `abs(x)`."""
-    x = where(x < -2000, -2000, x)
-    whole = floor(x + 0.5)
-    return exp(whole * _LN2_HEAD) * exp(whole * _LN2_TAIL + (x - whole) * _LN2)
-
-
-def logaddexp2(
-    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
-) -> Tensor:
-    """`log2(2**input + 2**other)`, with the edges of `logsumexp`."""
-    return _logaddexp2("logaddexp2", (input, other), semantics, out)

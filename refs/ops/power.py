@@ -1,46 +1,28 @@
 """pow."""
 
-import math
-from collections.abc import Callable
+from math import inf, nan
 
 import torch
 from torch import Tensor
 
 from .. import prims
-from ..compat.tracing import may_be_differentiated, require
-from ..core import promotion
-from ..core.autocasting import autocast
-from ..core.elementwise import Call, elementwise
-from ..core.promotion import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, Operand
-from ..prims import (
-    all_of,
-    any_of,
-    constant,
-    exp,
-    floor,
-    isfinite,
-    isinf,
-    isnan,
-    log,
-    none_of,
-    real,
-    signbit,
-    where,
-)
-from ..semantics import STABLE, Semantics
+from ..compat.tracing import require
+from ..core import Call, TensorOrNumber, elementwise, quirk, variant
+from ..core.promotion import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, require_fit
+from ..prims import all_of, any_of, exp, floor, isfinite, isinf, isnan, log, none_of, where
 
-PowKernel = Callable[[Call, Tensor, Tensor], Tensor]
-"""The step that has no exact formula: an integer or complex power, or one of a base >= +0."""
+_DTYPES = BOOL + INTEGERS + FLOATS + COMPLEX
 
 
-def _aten_kernel(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
-    literal = call.literal(1)
-    # For a complex base, aten's square roots and reciprocals are better than its general power.
-    return torch.pow(base, literal if base.is_complex() and literal is not None else exponent)
+@elementwise(aten="pow", dtypes=_DTYPES, inplace=True, autocasts=True)
+def pow(input: TensorOrNumber, exponent: TensorOrNumber, *, call: Call) -> Tensor:
+    """`input ** exponent`, with the special values of C's `pow`. Integer powers are exact and wrap.
 
-
-def real_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
-    negative = signbit(x)
+    Where the value is finite and its slope is not, as at `0 ** 0.5`, the gradient is 0. For a
+    negative base, the exponent's gradient is that of `abs(input) ** exponent`, signed.
+    """
+    x, y = input, exponent
+    negative = prims.signbit(x)
     base = where(negative, -x, x)
 
     # The limits 0 and 1 are constants: the kernel's slope there would be infinite, or 0 * inf.
@@ -48,13 +30,14 @@ def real_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
     zero = all_of(limit, any_of(all_of(base < 1, y > 0), all_of(base > 1, y < 0)))
     one = any_of(y == 0, all_of(base == 1, isinf(y)), all_of(x == 1, isnan(y)))
     flat = any_of(zero, one)
-    magnitude = where(zero, 0, kernel(call, where(flat, 1, base), where(flat, 0, y)))
+    magnitude = where(zero, 0, kernel(where(flat, 1, base), where(flat, 0, y), call=call))
 
-    if call.literal(1) is None and may_be_differentiated(x, y):
+    # The constants have hidden a few slopes that are finite. A known exponent has none of them.
+    if call.literal("exponent") is None:
         magnitude = _with_slope_at_origin(_with_slope_in_y(magnitude, base, y, limit), base, y)
 
-    sign = where(all_of(negative, is_odd(y)), -1, constant(1, x))
-    return magnitude * where(is_undefined(x, y), math.nan, sign)
+    sign = where(all_of(negative, is_odd(y)), -1, prims.constant(1, x))
+    return magnitude * where(is_undefined(x, y), nan, sign)
 
 
 def is_odd(y: Tensor) -> Tensor:
@@ -65,61 +48,7 @@ def is_odd(y: Tensor) -> Tensor:
 
 def is_undefined(x: Tensor, y: Tensor) -> Tensor:
     """A finite negative base has no real power but the whole ones."""
-    return all_of(x < 0, x > -math.inf, none_of(floor(y) == y))
-
-
-def _check(call: Call) -> None:
-    exponent = call.operands[1]
-    if isinstance(exponent, Tensor):
-        if call.dtype == torch.bool:
-            raise NotImplementedError(f"{call.name}(): not implemented for {call.dtype}")
-    elif call.dtype in INTEGERS + HALVES:
-        if call.dtype in INTEGERS:
-            assert not isinstance(exponent, (complex, torch.SymBool))
-            require(exponent >= 0, "Integers to negative integer powers are not allowed.")
-        promotion.require_fit(exponent, call.dtype)
-
-
-@elementwise(
-    dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
-    takes_number_first=True,
-    check=_check,
-    contiguous=lambda call: call.is_number[0],
-)
-def power(
-    call: Call,
-    x: Tensor,
-    y: Tensor,
-    *,
-    kernel: PowKernel = _aten_kernel,
-) -> Tensor:
-    literal = call.literal(1)
-    if literal == 0:
-        # Selecting from x keeps the result in the graph, with a gradient of 0.
-        return where(torch.full_like(x, True, dtype=torch.bool), 1, x)
-    if literal == 1:
-        return x.clone()
-    if literal == 2:
-        return x * x
-    if literal == 3:
-        return x * x * x
-    if call.dtype.is_floating_point:
-        return real_power(call, x, y, kernel)
-    if call.dtype.is_complex:
-        return _complex_power(call, x, y, kernel)
-    return kernel(call, x, y)
-
-
-def _complex_power(call: Call, x: Tensor, y: Tensor, kernel: PowKernel) -> Tensor:
-    zero = all_of(x == 0, real(y) > 0, isfinite(y))
-    one = all_of(y == 0, any_of(x == 0, none_of(isfinite(x))))
-    if call.is_number[0] or call.semantics._stable:
-        one = any_of(one, all_of(x == 1, none_of(isfinite(y))))
-    flat = any_of(zero, one)
-    result = where(one, 1, where(zero, 0, kernel(call, where(flat, 1, x), where(flat, 1, y))))
-    if call.literal(1) is None:
-        result = _with_slope_in_y(result, x, y, flat)
-    return _with_slope_at_origin(result, x, y)
+    return all_of(x < 0, x > -inf, none_of(floor(y) == y))
 
 
 def _with_slope_in_y(result: Tensor, x: Tensor, y: Tensor, limit: Tensor) -> Tensor:
@@ -135,17 +64,45 @@ def _with_slope_at_origin(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return where(all_of(x == 0, y == 2), origin * origin, result)
 
 
-def pow(
-    input: Operand, exponent: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
-) -> Tensor:
-    """`input ** exponent`, with the special values of C's `pow`. Integer powers are exact and wrap.
-
-    Where the value is finite and its slope is not, as at `0 ** 0.5`, the gradient is 0. For a
-    negative base, the exponent's gradient is that of `abs(input) ** exponent`, signed.
-    """
-    return power("pow", (autocast(input, out), autocast(exponent, out)), semantics, out)
+def is_product(call: Call) -> bool:
+    return call.literal("exponent") in (0, 1, 2, 3)
 
 
-def pow_(input: Tensor, exponent: Operand, *, semantics: Semantics = STABLE) -> Tensor:
-    """`pow`, in place."""
-    return power.in_place("pow_", (input, exponent), semantics)
+@variant(pow, when=is_product)
+def _product(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
+    count = call.literal("exponent")
+    if count == 0:
+        # Selecting from x keeps the result in the graph, with a gradient of 0.
+        return where(torch.full_like(x, True, dtype=torch.bool), 1, x)
+    return x.clone() if count == 1 else x * x if count == 2 else x * x * x
+
+
+@variant(pow, when=lambda call: call.dtype in INTEGERS + BOOL)
+def kernel(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
+    """The step that has no exact formula: an integer or complex power, or one of a base >= +0."""
+    return prims.pow(x, y, call.literal("exponent"), call.dtype)
+
+
+@variant(pow, when=lambda call: call.dtype.is_complex)
+def _complex(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
+    zero = all_of(x == 0, prims.real(y) > 0, isfinite(y))
+    one = all_of(y == 0, any_of(x == 0, none_of(isfinite(x))))
+    if "input" in call.numbers or call.semantics.complex_edges == "stated":
+        one = any_of(one, all_of(x == 1, none_of(isfinite(y))))
+    flat = any_of(zero, one)
+    result = where(one, 1, where(zero, 0, kernel(where(flat, 1, x), where(flat, 1, y), call=call)))
+    if call.literal("exponent") is None:
+        result = _with_slope_in_y(result, x, y, flat)
+    return _with_slope_at_origin(result, x, y)
+
+
+@quirk(pow)
+def _numbers_have_kernels_of_their_own(call: Call) -> None:
+    call.contiguous, exponent = "input" in call.numbers, call.arguments["exponent"]
+    if "exponent" not in call.numbers:
+        if call.dtype == torch.bool:
+            raise NotImplementedError(f"{call.name}(): not implemented for {call.dtype}")
+    elif call.dtype in INTEGERS + HALVES:
+        if call.dtype in INTEGERS:
+            require(exponent >= 0, "Integers to negative integer powers are not allowed.")
+        require_fit(exponent, call.dtype)

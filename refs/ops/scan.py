@@ -9,13 +9,38 @@ from torch import Tensor
 from .. import prims
 from ..compat.dtensors import on_whole_rows
 from ..compat.tracing import is_symbolic, known
+from ..core import Call, quirk, rowwise
 from ..core.promotion import COMPLEX, FLOATS
-from ..core.rowwise import rowwise
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
-from ..semantics import STABLE, Semantics
 
 _LONGEST_ROW = 2**36
 """Where unrolling stops for a symbolic length with no upper bound. Such a row has 256 GiB."""
+
+
+@rowwise(aten=("logcumsumexp", "_logcumsumexp"), dtypes=FLOATS + COMPLEX)
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """The `logsumexp` of each prefix along `dim`, with its edges, in O(n log n)."""
+    if input.ndim == 0:
+        return input.clone()
+    scan = _complex_logcumsumexp if input.is_complex() else _real_logcumsumexp
+    # In torch 2.11 a padded DTensor may get the shape of an earlier one.
+    return on_whole_rows(scan, input, dim)
+
+
+def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    # As in `shift_by_maximum`, the maximum stays out of the sum. Each position adds the loser of
+    # its own element and the maximum before it.
+    maximum = _running_maximum(x, dim)
+    level, before = frozen(maximum), _earlier(maximum, dim, 1, -math.inf)
+    rest = _running_sum(_weight(where(x > before, before, x), level), level, dim)
+
+    finite = isfinite(maximum)
+    peak, level = where(finite, maximum, 0), where(finite, level, 0)
+    has_leader = rest < 0.5
+    excess = where(has_leader, rest * exp(level - peak), rest + (exp(peak - level) - 1))
+    # At a level of +inf, `rest` counts the other +inf. `floor` makes constants of these limits.
+    limit = where(maximum == math.inf, maximum / (floor(rest) + 1), floor(maximum))
+    return where(finite, where(has_leader, peak, level) + log1p(excess), limit)
 
 
 def _distances(length: int) -> Iterator[int]:
@@ -58,32 +83,6 @@ def _running_sum(terms: Tensor, level: Tensor, dim: int) -> Tensor:
     return terms
 
 
-@rowwise(dtypes=FLOATS + COMPLEX, one_dim=True, exact_out_dtype=True)
-def _logcumsumexp(x: Tensor, dims: list[int], semantics: Semantics) -> Tensor:
-    if x.ndim == 0:
-        return x.clone()
-    (dim,) = dims
-    scan = _complex_logcumsumexp if x.is_complex() else _real_logcumsumexp
-    # In torch 2.11 a padded DTensor may get the shape of an earlier one.
-    return on_whole_rows(scan, x, dim)
-
-
-def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    # As in `shift_by_maximum`, the maximum stays out of the sum. Each position adds the loser of
-    # its own element and the maximum before it.
-    maximum = _running_maximum(x, dim)
-    level, before = frozen(maximum), _earlier(maximum, dim, 1, -math.inf)
-    rest = _running_sum(_weight(where(x > before, before, x), level), level, dim)
-
-    finite = isfinite(maximum)
-    peak, level = where(finite, maximum, 0), where(finite, level, 0)
-    has_leader = rest < 0.5
-    excess = where(has_leader, rest * exp(level - peak), rest + (exp(peak - level) - 1))
-    # At a level of +inf, `rest` counts the other +inf. `floor` makes constants of these limits.
-    limit = where(maximum == math.inf, maximum / (floor(rest) + 1), floor(maximum))
-    return where(finite, where(has_leader, peak, level) + log1p(excess), limit)
-
-
 def _complex_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     level = frozen(_running_maximum(where(isnan(x), math.nan, real(x)), dim))
     shift, bounded = where(isfinite(level), level, 0), level < math.inf
@@ -110,8 +109,6 @@ def _windings(x: Tensor, principal: Tensor, level: Tensor, dim: int) -> Tensor:
     return turns
 
 
-def logcumsumexp(
-    input: Tensor, dim: int, *, out: Tensor | None = None, semantics: Semantics = STABLE
-) -> Tensor:
-    """The `logsumexp` of each prefix along `dim`, with its edges, in O(n log n)."""
-    return _logcumsumexp("logcumsumexp", input, dim, semantics, out)
+@quirk(logcumsumexp)
+def _out_has_the_inputs_dtype(call: Call) -> None:
+    call.exact_out_dtype = True

@@ -12,7 +12,7 @@ from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
-from primrefs.decomps.catalog import ENTRIES, select
+from primrefs.decomps.catalog import select
 from primrefs.tools.checking.judging import significant_strides
 from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
 
@@ -41,7 +41,7 @@ def test_the_primitives_are_core_aten_and_none_of_our_ops():
 
 def test_every_entry_holds_only_the_primitives_that_the_manual_lists():
     everything, float32, entries = primitives_page.trace()
-    assert {overload.entry for overload in select(entries)} == set(ENTRIES)
+    assert {overload.entry for overload in select(entries)} == {o.entry for o in select()}
     assert {op.overloadpacket for op, _ in everything} <= refs.PRIMITIVES
     page = (ROOT / "docs" / "primitives.md").read_text()
     assert page == primitives_page.render(everything, float32), "run `make docs`"

@@ -15,10 +15,6 @@ from primrefs.tools.cli import main
 from primrefs.tools.compat.autograd import is_composite
 
 
-def untracked_power():
-    refs.pow(torch.ones(2), torch.ones(2))
-
-
 def noise():
     refs.gumbel_softmax(torch.ones(2), torch.ones(()))
 
@@ -63,7 +59,6 @@ def complaint(api):
 @pytest.mark.parametrize(
     ("feature", "api"),
     [
-        (untracked_power, "torch._C._len_torch_function_stack"),
         (noise, "torch._assert_async"),
         (register, "torch._decomp.decomposition_table"),
         (use, "torch._C._autograd._get_sequence_nr"),

@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.rowwise import Rowwise
-from primrefs.refs.core.autocasting import autocast
+from primrefs.refs.core import outputs
 
 
 def operand(dtype=torch.float32):
@@ -210,7 +210,7 @@ def fake_autocast(device):
 
 @pytest.mark.parametrize("accelerator", ["cuda", "xpu"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
-def test_autocast_gives_torchs_dtypes_on_fake_tensors(accelerator, dtype):
+def test_autocast_gives_torchs_dtypes_on_fake_tensors(accelerator, dtype, monkeypatch):
     with fake_autocast(accelerator):
         x = torch.empty(2, 3, dtype=dtype, device=accelerator)
         for spec in SPECS.values():
@@ -218,7 +218,9 @@ def test_autocast_gives_torchs_dtypes_on_fake_tensors(accelerator, dtype):
         assert refs.gumbel_softmax(x).dtype == torch.nn.functional.gumbel_softmax(x).dtype
         assert refs.pow(2, x).dtype == torch.pow(2, x).dtype
         assert refs.softmax(x, 0, dtype).dtype == dtype
-        assert autocast(x, out=x) is x  # a fake tensor on an absent device cannot be written
+        # A fake tensor on an absent device cannot be written.
+        monkeypatch.setattr(outputs, "write_out", lambda name, result, *rest: result)
+        assert refs.softmax(x, 0, out=x).dtype == dtype
 
 
 class Tagged(torch.Tensor):

@@ -9,12 +9,11 @@ import torch
 from support import inf
 
 from primrefs import refs
-from primrefs.decomps.fast import FORMS
-from primrefs.decomps.fast.form import with_forms
-from primrefs.decomps.fast.kit import Kit
+from primrefs.decomps.fast.route import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.spec import build_args
+from primrefs.refs.registry import OPS
 from primrefs.tools import fuzz
 from primrefs.tools.checking.evaluation import Depth
 
@@ -24,15 +23,16 @@ def test_a_share_of_the_cases(capsys):
     assert status == 0, capsys.readouterr().out
 
 
-def test_the_fast_forms_pass_the_same_cases(monkeypatch, capsys):
-    forms = {formula: mock.Mock(wraps=form) for formula, form in FORMS.items()}
-    presets = {
-        name: with_forms(preset, forms=forms, kit=Kit, differentiable=True)
-        for name, preset in fuzz.PRESETS.items()
+def test_the_fast_paths_pass_the_same_cases(capsys):
+    with (
+        mock.patch.object(Compiled, "run", autospec=True, side_effect=Compiled.run) as run,
+        Compiled().taken(),
+    ):
+        assert fuzz.main(["--cases", "1050"]) == 0, capsys.readouterr().out
+    paths = {
+        op.fast_paths["compiled"].function for op in OPS.values() if "compiled" in op.fast_paths
     }
-    monkeypatch.setattr(fuzz, "PRESETS", presets)
-    assert fuzz.main(["--cases", "1050"]) == 0, capsys.readouterr().out
-    assert all(form.called for form in forms.values())
+    assert {call.args[1] for call in run.call_args_list} == paths
 
 
 def test_a_case_depends_on_its_seed_and_number_alone():

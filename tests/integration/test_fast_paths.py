@@ -18,7 +18,7 @@ from edge_program import (
 )
 
 from primrefs import decomps, refs
-from primrefs.decomps.fast.inductor_kit import InductorKit, _EightLaneKit
+from primrefs.decomps.compiled.tuning import InductorSteps, _EightLaneSteps
 from primrefs.opinfos.oracles.expected import ulp
 
 
@@ -40,7 +40,7 @@ def worst_ulp(got, exact, size=None):
 def test_the_written_out_exponentials():
     x = torch.cat([torch.linspace(-112, 0, 400_000), -torch.logspace(-12, 0, 100_000)])
     x = torch.cat([x, torch.tensor([-math.inf, -1e30, 0, math.nan])])
-    single, half = _EightLaneKit(torch.float32, x.device), InductorKit(torch.bfloat16, x.device)
+    single, half = _EightLaneSteps(torch.float32, x.device), InductorSteps(torch.bfloat16, x.device)
     results = torch.compile(lambda x: (single.exp(x), half.exp(x), half.exp(x, False)))(x)
     for result in results:
         assert_same(result[-4:], torch.tensor([0, 0, 1, math.nan]))

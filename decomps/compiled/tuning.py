@@ -1,4 +1,4 @@
-"""The steps of a form for Inductor, which has more than the primitives."""
+"""The steps of a fast path for Inductor, which has more than the primitives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,9 +12,8 @@ from ...refs.compat.tracing import is_symbolic, known
 from ...refs.core.promotion import HALVES
 from ...refs.prims import cast
 from ..compat.graphs import realized
+from ..fast.steps import Steps
 from .exponentials import exp_by_bits, exp_by_squaring
-from .kit import Kit
-from .native_calls import native
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -22,7 +21,7 @@ _SHORT_CHAIN = 8
 """The most additions in a row that a float32 sum may take."""
 
 
-def kit_for(graph: GraphModule) -> type[Kit]:
+def steps_for(graph: GraphModule) -> type[Steps]:
     """Inductor reinterprets bits in a loop over the lanes, which only 8 lanes get for free.
 
     AVX-512 has 16, and so has a kernel that reads a half type.
@@ -30,11 +29,13 @@ def kit_for(graph: GraphModule) -> type[Kit]:
     values = (node.meta.get("example_value") for node in graph.graph.nodes)
     has_halves = any(getattr(value, "dtype", None) in HALVES for value in values)
     narrow = torch.backends.cpu.get_cpu_capability() == "AVX2" and not has_halves
-    return _EightLaneKit if narrow else InductorKit
+    return _EightLaneSteps if narrow else InductorSteps
 
 
-class InductorKit(Kit):
+class InductorSteps(Steps):
     """On CPU Inductor's `exp` is a library call for each vector. Saving it pays for our guards."""
+
+    kinds = ("inductor", "compiled")
 
     @property
     def _on_cpu(self) -> bool:
@@ -73,21 +74,8 @@ class InductorKit(Kit):
             return prims.sum(x, dims)
         return cast(prims.sum(cast(x, torch.float64), dims), x.dtype)
 
-    def pow(self, x: Tensor, y: Tensor, base: complex | None) -> Tensor | None:
-        if base == 2:
-            return torch.exp2(y)
-        # For a half type, exp and log are accurate enough and twice as fast.
-        return None if self.dtype in HALVES else native(torch.pow, x, y)
 
-    @property
-    def has_scans(self) -> bool:
-        return self.device.type in ("cpu", "cuda")
-
-    def logcumsumexp(self, x: Tensor, dim: int) -> Tensor:
-        return native(torch.logcumsumexp, x, dim)
-
-
-class _EightLaneKit(InductorKit):
+class _EightLaneSteps(InductorSteps):
     def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
         if self._on_cpu and self.dtype == torch.float32:
             return exp_by_bits(x)

@@ -1,7 +1,8 @@
-"""The steps of a form that are best done in another way for another compiler."""
+"""The steps of a fast path that are best done in another way for another compiler."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,12 +13,15 @@ from ...refs.ops.logsum import exp2
 
 
 @dataclass(frozen=True)
-class Kit:
+class Steps:
     """The steps in primitives, which every backend has."""
 
     dtype: torch.dtype
     """The dtype that the op's result is rounded to. It says how accurate a step must be."""
     device: torch.device
+
+    kinds: ClassVar[Sequence[str]] = ("compiled",)
+    """The kinds of fast path that this compiler can run, best first."""
 
     @property
     def backward_reuses_forward(self) -> bool:
@@ -43,15 +47,3 @@ class Kit:
     def sum(self, x: Tensor, dims: Sequence[int], exact: bool = False) -> Tensor:
         """A sum whose rounding errors do not pile up along the row. An `exact` one has none."""
         return prims.sum(x, dims)
-
-    def pow(self, x: Tensor, y: Tensor, base: complex | None) -> Tensor | None:
-        """C's `pow`, if the compiler has one that is worth keeping. `base` is `x`, if known."""
-        return None
-
-    @property
-    def has_scans(self) -> bool:
-        """Whether `logcumsumexp` below works, and `cummax`, `cumsum` and `flip` compile."""
-        return False
-
-    def logcumsumexp(self, x: Tensor, dim: int) -> Tensor:
-        raise NotImplementedError("the primitives have no scan")

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...refs.prims import where
+from ...refs.prims import stock, where
 from ..compat.graphs import fma
-from .native_calls import native
 
 # Minimax fits, lowest power first. The first is exp(r) for abs(r) <= log(2) / 2, off by 3e-9.
 _EXP_SERIES = (1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836872403, 0.00138145837)
@@ -37,7 +36,7 @@ def exp_by_squaring(x: Tensor, careful: int) -> Tensor:
     result = less_one + 1
     for _ in range(7 - careful):
         # Inductor walks all earlier steps again for each factor of a product, but not of a power.
-        result = native(torch.pow, result, 2)
+        result = stock(torch.pow, result, 2)
     return where(x < -104, 0, result)
 
 

@@ -1,0 +1,254 @@
+# `make docs` writes this file from __init__.py and the definitions in ops/.
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .core.promotion import Operand
+from .idioms.gradients import apply_where, clip_grad, replace_grad, straight_through, zero_nan_grad
+from .idioms.noise import exponential_like, gumbel_like, gumbel_softmax
+from .prims import PRIMITIVES
+from .semantics import ATEN, STABLE, Semantics
+
+__all__ = [
+    "ATEN",
+    "PRIMITIVES",
+    "STABLE",
+    "Semantics",
+    "apply_where",
+    "clamp",
+    "clamp_",
+    "clamp_max",
+    "clamp_max_",
+    "clamp_min",
+    "clamp_min_",
+    "clip_grad",
+    "entr",
+    "exponential_like",
+    "gumbel_like",
+    "gumbel_softmax",
+    "hardtanh",
+    "hardtanh_",
+    "log_softmax",
+    "logaddexp",
+    "logaddexp2",
+    "logcumsumexp",
+    "logsigmoid",
+    "logsumexp",
+    "maximum",
+    "minimum",
+    "nan_to_num",
+    "nan_to_num_",
+    "pow",
+    "pow_",
+    "relu",
+    "relu_",
+    "replace_grad",
+    "sigmoid",
+    "sigmoid_",
+    "softmax",
+    "softplus",
+    "straight_through",
+    "xlog1py",
+    "xlogy",
+    "xlogy_",
+    "zero_nan_grad",
+]
+
+def clamp(
+    input: Tensor,
+    min: Operand | None = None,
+    max: Operand | None = None,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`clamp_max(clamp_min(input, min), max)`, so `max` wins where the bounds cross."""
+
+def clamp_(
+    input: Tensor,
+    min: Operand | None = None,
+    max: Operand | None = None,
+    *,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`clamp`, in place."""
+
+def clamp_max(
+    input: Tensor, max: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The smaller of the two. A tie keeps the input and its gradient; a NaN passes none."""
+
+def clamp_max_(input: Tensor, max: Operand, *, semantics: Semantics = STABLE) -> Tensor:
+    """`clamp_max`, in place."""
+
+def clamp_min(
+    input: Tensor, min: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The larger of the two. A tie keeps the input and its gradient; a NaN passes none."""
+
+def clamp_min_(input: Tensor, min: Operand, *, semantics: Semantics = STABLE) -> Tensor:
+    """`clamp_min`, in place."""
+
+def entr(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """`-input * log(input)`: 0 at 0 and -inf below, in both cases with a gradient of 0."""
+
+def hardtanh(
+    input: Tensor,
+    min_val: float = -1.0,
+    max_val: float = 1.0,
+    inplace: bool = False,
+    *,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`input` clamped to two numbers, in its own dtype. The gradient at both corners is 0."""
+
+def hardtanh_(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, *, semantics: Semantics = STABLE
+) -> Tensor:
+    """`hardtanh`, in place."""
+
+def log_softmax(
+    input: Tensor,
+    dim: int,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`log(softmax(input))` over `dim`, accurate at any offset and for a weight close to 1."""
+
+def logaddexp(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`log(exp(input) + exp(other))`, with the edges of `logsumexp`."""
+
+def logaddexp2(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`log2(2**input + 2**other)`, with the edges of `logsumexp`."""
+
+def logcumsumexp(
+    input: Tensor, dim: int, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The `logsumexp` of each prefix along `dim`, with its edges, in O(n log n)."""
+
+def logsigmoid(
+    input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`log(sigmoid(input))`. The gradient at -inf is its limit, 1."""
+
+def logsumexp(
+    input: Tensor,
+    dim: int | Sequence[int],
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`log(sum(exp(input)))` over `dim`, accurate at any offset and in the tails.
+
+    A term of -inf gets a gradient of 0, even if the whole row is -inf. Terms of +inf share it.
+    """
+
+def maximum(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The larger operand, or NaN if either is. +0 is above -0. A tie splits the gradient."""
+
+def minimum(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The smaller operand, or NaN if either is. -0 is below +0. A tie splits the gradient."""
+
+def nan_to_num(
+    input: Tensor,
+    nan: float | None = 0.0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`input` with NaN and infinities replaced, by default with 0 and the largest finite numbers.
+
+    A replaced element gets a gradient of exactly 0, whatever arrives from upstream.
+    """
+
+def nan_to_num_(
+    input: Tensor,
+    nan: float | None = 0.0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+    *,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`nan_to_num`, in place."""
+
+def pow(
+    input: Operand, exponent: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`input ** exponent`, with the special values of C's `pow`. Integer powers are exact and wrap.
+
+    Where the value is finite and its slope is not, as at `0 ** 0.5`, the gradient is 0. For a
+    negative base, the exponent's gradient is that of `abs(input) ** exponent`, signed.
+    """
+
+def pow_(input: Tensor, exponent: Operand, *, semantics: Semantics = STABLE) -> Tensor:
+    """`pow`, in place."""
+
+def relu(input: Tensor, inplace: bool = False, *, semantics: Semantics = STABLE) -> Tensor:
+    """0 where `input < 0`, and `input` elsewhere. The gradient at the corner is 0."""
+
+def relu_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`relu`, in place."""
+
+def sigmoid(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """`1 / (1 + exp(-input))`. Value and gradient are accurate in both tails."""
+
+def sigmoid_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`sigmoid`, in place."""
+
+def softmax(
+    input: Tensor,
+    dim: int,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`exp(input) / sum(exp(input))` over `dim`.
+
+    Under `STABLE` a row that is all -inf gives zeros, and the +inf of a row share its weight.
+    Neither row has a gradient.
+    """
+
+def softplus(
+    input: Tensor,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`.
+
+    Nothing overflows on the way, so `threshold=math.inf` gives the smooth function everywhere.
+    """
+
+def xlog1py(
+    input: Operand, other: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`input * log1p(other)`, with the edges of `xlogy`."""
+
+def xlogy(
+    input: Operand, other: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`input * log(other)`, and 0 where `input` is 0 and `other` is not NaN.
+
+    Where `input` is 0 and the logarithm is not finite, both gradients are 0.
+    """
+
+def xlogy_(input: Tensor, other: Operand, *, semantics: Semantics = STABLE) -> Tensor:
+    """`xlogy`, in place."""

@@ -1,0 +1,239 @@
+"""`Op`: an op's aten names, signature and definition, and what may be attached to it."""
+
+import functools
+import inspect
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
+
+import torch
+from torch import Tensor
+
+from ..semantics import Semantics, require_semantics
+from . import outputs
+from .arguments import as_operand, require_dtype, require_tensor
+from .autocasting import autocast
+from .call import Call
+from .functions import public_function
+from .promotion import FLOATS, Operand
+from .routes import current_route
+
+TensorOrNumber = Annotated[Tensor, Operand]
+"""An operand that the caller may give as a number. The definition gets a tensor all the same."""
+
+_P = ParamSpec("_P")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Predicate = Callable[[Call], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature(ABC):
+    """The decorator that makes an `Op`. It supplies all of the op but its mathematics.
+
+    The definition's parameters become those of the public function. One that is annotated as a
+    tensor is an operand, and takes part in promotion. A keyword `call` gets the `Call`.
+    """
+
+    aten: str | Sequence[str] = ()
+    """The op's packets in `torch.ops.aten`."""
+    part_of: str | None = None
+    """Another op, whose name in `ops=` selects this one too."""
+    dtypes: Sequence[torch.dtype] = FLOATS
+    """The result dtypes that aten has a kernel for."""
+    integers_to_float: bool = False
+    autocasts: bool = False
+    """A GPU's autocast runs the op in float32."""
+    inplace: bool = False
+    """There is also a function with a trailing underscore."""
+    inplace_flag: bool = False
+    """As in `torch.nn.functional`, the public function takes `inplace=` and no `out=`."""
+    conventions: Sequence[str] = ()
+    """The fields of `Semantics` that can make the gradient another than torch's formula gives."""
+
+    def __call__(self, definition: Callable[_P, Tensor]) -> "Op[_P]":
+        return Op(self, definition)
+
+    def parameters(self, own: list[Parameter]) -> list[Parameter]:
+        """The public function's parameters, from the definition's."""
+        return own
+
+    def admit(self, call: Call) -> None:  # noqa: B027
+        """Check and normalize the arguments that are not operands."""
+
+    @abstractmethod
+    def evaluate(self, call: Call, compute: Callable[[dict[str, Any]], Tensor]) -> Tensor:
+        """Convert the arguments, `compute` on them, and give the result its dtype and strides."""
+
+
+class _Attached(NamedTuple):
+    applies: Predicate
+    function: Callable[..., Any]
+
+
+class Op(Generic[_P]):
+    """Calling one runs its main definition on tensors as they are, so definitions compose."""
+
+    def __init__(self, signature: Signature, definition: Callable[_P, Tensor]) -> None:
+        self.signature, self.definition = signature, definition
+        self.name, doc = definition.__name__, definition.__doc__
+        self.aten = (signature.aten,) if isinstance(signature.aten, str) else (*signature.aten,)
+        self.quirks: list[Callable[[Call], None]] = []
+        self.variants: list[_Attached] = []
+        self.fast_paths: dict[str, _Attached] = {}
+
+        own = [p for p in inspect.signature(definition).parameters.values() if p.name != "call"]
+        self._main, self._names = _with_call(definition), [p.name for p in own]
+        self._operands = [
+            (p.name, TensorOrNumber in kinds, NoneType in kinds)
+            for p in own
+            if (kinds := _alternatives(p.annotation)) and kinds[0] in (Tensor, TensorOrNumber)
+        ]
+
+        public = signature.parameters([p.replace(annotation=_public(p.annotation)) for p in own])
+        self.kernel = public_function(self.name, public, self._run, doc, has_out=True)
+        """Takes the arguments of the aten op, and `semantics=`."""
+        self.functions = [self.kernel]
+        """What `refs` exports."""
+        if signature.inplace_flag:
+            flag = Parameter("inplace", public[0].kind, default=False, annotation=bool)
+            self.functions = [public_function(self.name, [*public, flag], self._run, doc, False)]
+        if signature.inplace:
+            public, doc = [public[0].replace(annotation=Tensor), *public[1:]], f"`{self.name}`"
+            in_place = public_function(
+                f"{self.name}_", public, self._run, f"{doc}, in place.", False
+            )
+            self.functions.append(in_place)
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        return self.definition(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name}>"
+
+    def _run(
+        self, name: str, arguments: dict[str, Any], semantics: Semantics, out: Tensor | None
+    ) -> Tensor:
+        require_semantics(semantics)
+        signature, input = self.signature, arguments[self._names[0]]
+        in_place = name != self.name or bool(arguments.get("inplace"))
+        if in_place:
+            name = f"{self.name}_"
+            require_tensor(name, input)
+        dtypes, to_float = signature.dtypes, signature.integers_to_float
+        call = Call(name, semantics, arguments, out, in_place, dtypes, to_float, [], [])
+        self._admit_operands(call)
+        signature.admit(call)
+        call.promote()
+        for quirk in self.quirks:
+            quirk(call)
+        require_dtype(name, call.dtype, call.dtypes)
+        result = signature.evaluate(call, lambda converted: self._compute(call, converted))
+        if in_place:
+            return outputs.write_in_place(name, result, input)
+        return outputs.write_out(name, result, out, call.exact_out_dtype)
+
+    def _admit_operands(self, call: Call) -> None:
+        # torch's autocast passes over a call that says where its result goes, or in what dtype.
+        free = call.out is None and not call.in_place and call.arguments.get("dtype") is None
+        for name, takes_number, optional in self._operands:
+            operand = call.arguments[name]
+            if operand is None and optional:
+                continue
+            if not takes_number:
+                require_tensor(call.name, operand)
+            operand = as_operand(call.name, operand) if takes_number else operand
+            if not isinstance(operand, Tensor):
+                call.numbers.append(name)
+            elif call.in_place:
+                (operand,) = outputs.kept_for_backward([operand])
+            elif free and self.signature.autocasts:
+                operand = autocast(operand)
+            call.arguments[name] = operand
+            call.operands.append(name)
+        if call.numbers == call.operands:
+            require_tensor(call.name, call.arguments[call.operands[-1]])
+
+    def _compute(self, call: Call, converted: dict[str, Any]) -> Tensor:
+        args = [converted[name] for name in self._names]
+        definition = functools.partial(self._definition_for(call), call)
+        route = current_route()
+        for kind in () if route is None else route.kinds:
+            path = self.fast_paths.get(kind)
+            if route is not None and path is not None and path.applies(call):
+                return route.run(path.function, definition, call, *args)
+        return definition(*args)
+
+    def _definition_for(self, call: Call) -> Callable[..., Tensor]:
+        for variant in self.variants:
+            if variant.applies(call):
+                return variant.function
+        return self._main
+
+
+def variant(*ops: Op[...], when: Predicate) -> Callable[[_Function], _Function]:
+    """Use this formula in place of the main definition. The first variant that applies wins."""
+
+    def attach(formula: _Function) -> _Function:
+        for op in ops:
+            op.variants.append(_Attached(when, _with_call(formula)))
+        return formula
+
+    return attach
+
+
+def quirk(*ops: Op[...]) -> Callable[[_Function], _Function]:
+    """Show each call to this function first. It may refuse the call, or change it."""
+
+    def attach(function: _Function) -> _Function:
+        for op in ops:
+            op.quirks.append(function)
+        return function
+
+    return attach
+
+
+def fast_path(
+    *ops: Op[...], kind: str, accepts: Predicate = lambda call: True
+) -> Callable[[_Function], _Function]:
+    """Offer this function to the routes that take its `kind`, which say how they call it.
+
+    A call that it does not accept runs the definition.
+    """
+
+    def attach(function: _Function) -> _Function:
+        for op in ops:
+            op.fast_paths[kind] = _Attached(accepts, function)
+        return function
+
+    return attach
+
+
+def _with_call(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`formula` as a function of the call and then its own arguments."""
+    if "call" in inspect.signature(formula).parameters:
+        return lambda call, *args: formula(*args, call=call)
+    return lambda call, *args: formula(*args)
+
+
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _public(annotation: Any) -> Any:
+    """What the caller may pass, which an `Annotated` type gives after what the definition gets."""
+    kinds = [get_args(x)[1] if get_origin(x) is Annotated else x for x in _alternatives(annotation)]
+    return functools.reduce(operator.or_, kinds)

@@ -1,0 +1,93 @@
+"""`Op`: the functions that it makes, what attaches to it, and the primitives beneath it."""
+
+import ast
+
+import pytest
+import torch
+from support import ROOT, assert_same, leaf
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from primrefs import decomps, refs
+from primrefs.decomps.catalog import Overload
+from primrefs.decomps.entries import Entry
+from primrefs.decomps.fast.route import Compiled, Traced, compiled
+from primrefs.decomps.tables import table_of
+from primrefs.refs import prims
+from primrefs.refs.core import elementwise, quirk, variant
+from primrefs.refs.core.routes import Route
+from primrefs.refs.registry import FUNCTIONS, OPS
+from primrefs.tools.pages import stub
+
+aten = torch.ops.aten
+
+
+def test_the_stub_is_current():
+    def definitions(text):
+        module = ast.parse(text)
+        names = [ast.literal_eval(n.value) for n in module.body if isinstance(n, ast.Assign)]
+        return names, [ast.dump(n) for n in module.body if isinstance(n, ast.FunctionDef)]
+
+    stored = (ROOT / "refs" / "__init__.pyi").read_text()
+    assert definitions(stored) == definitions(stub.render()), "run `make docs`"
+
+
+def test_no_two_functions_share_a_recompile_limit():
+    assert len({function.__code__ for function in FUNCTIONS.values()}) == len(FUNCTIONS)
+
+
+def test_a_wrong_argument_is_pythons_own_error():
+    with pytest.raises(TypeError, match=r"clamp_min\(\) missing 1 required .* 'min'"):
+        refs.clamp_min(torch.ones(1))
+
+
+def test_a_quirk_a_variant_and_a_fast_path_each_take_their_calls():
+    @elementwise(inplace=True)
+    def scaled(input: Tensor, factor: float = 2.0) -> Tensor:
+        return input * factor
+
+    @variant(scaled, when=lambda call: call.dtype == torch.float64)
+    def negated(input, factor):
+        return -input
+
+    @quirk(scaled)
+    def whole_factors(call):
+        call.arguments["factor"] = round(call.arguments["factor"])
+
+    @compiled(scaled, accepts=lambda call: call.arguments["factor"] == 3)
+    def marked(steps, call, x, factor):
+        return Traced(x + 100, lambda upstream, x: [upstream * 7])
+
+    function, in_place = scaled.functions
+    x = leaf([1.0])
+    assert [function(x, 3.2).item(), function(x.double()).item()] == [3, -1]
+    assert in_place(torch.ones(1)).item() == 2
+    with Compiled().taken():
+        assert [function(x, 3).item(), function(x, 4).item()] == [101, 4]
+        assert torch.autograd.grad(function(x, 3), x)[0].item() == 7
+    assert "scaled" not in OPS
+
+
+def test_an_entry_may_call_the_primitive_that_it_replaces():
+    @elementwise()
+    def guarded(input: Tensor) -> Tensor:
+        return prims.sqrt(prims.where(input < 0, 0, input))
+
+    entry = Entry("sqrt", ("sqrt",), guarded.kernel, guarded, None)
+    table = table_of([Overload(aten.sqrt.default, None, None, entry)], refs.ATEN, Route())
+    graph = make_fx(lambda x: x.sqrt(), table)(torch.ones(2))
+    assert [node.target for node in graph.graph.nodes].count(aten.sqrt.default) == 1
+    assert_same(graph(torch.tensor([-1.0, 4.0])), [0, 2])
+
+
+def test_a_table_lowers_the_primitive_beneath_a_ref():
+    graph = make_fx(lambda x: refs.pow(x, x), decomps.table())(torch.ones(2))
+    assert aten.pow.Tensor_Tensor not in [node.target for node in graph.graph.nodes]
+
+
+def test_a_ref_inside_use_runs_once(monkeypatch):
+    calls, run = [], OPS["pow"]._compute
+    monkeypatch.setattr(OPS["pow"], "_compute", lambda *args: calls.append(1) or run(*args))
+    with decomps.use():
+        refs.pow(leaf([2.0]), leaf([0.3]))
+    assert len(calls) <= 1
