@@ -64,6 +64,8 @@ lint: $(INSTALLED)
 		-p primrefs.refs -p primrefs.decomps -p primrefs.opinfos -p primrefs.tools
 
 docs: $(INSTALLED)
+	$(BIN)/python -m primrefs.tools.pages.stub refs/__init__.pyi
+	$(BIN)/ruff format --quiet refs/__init__.pyi
 	$(BIN)/python -m primrefs.tools.reference docs/ops.md
 	$(BIN)/python tests/primitives_page.py docs/primitives.md
 

@@ -25,7 +25,7 @@ def choose(
     require_semantics(semantics)
     if not (strong_zeros is None or isinstance(strong_zeros, bool)):
         raise TypeError(f"strong_zeros must be True, False or None, not {strong_zeros!r}")
-    default = semantics._stable if ops is None else None
+    default = semantics.edge_gradients == "stated" if ops is None else None
     return Choice(
         semantics,
         _selected(ops, exclude),

@@ -1,4 +1,5 @@
 # `make docs` writes this file from __init__.py and the definitions in ops/.
+# ruff: noqa: E501
 
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from .core.promotion import Operand
 from .idioms.gradients import apply_where, clip_grad, replace_grad, straight_through, zero_nan_grad
 from .idioms.noise import exponential_like, gumbel_like, gumbel_softmax
+from .idioms.zeros import strong_zeros
 from .prims import PRIMITIVES
 from .semantics import ATEN, STABLE, Semantics
 
@@ -50,6 +52,7 @@ __all__ = [
     "softmax",
     "softplus",
     "straight_through",
+    "strong_zeros",
     "xlog1py",
     "xlogy",
     "xlogy_",
@@ -147,10 +150,7 @@ def logsumexp(
     out: Tensor | None = None,
     semantics: Semantics = STABLE,
 ) -> Tensor:
-    """`log(sum(exp(input)))` over `dim`, accurate at any offset and in the tails.
-
-    A term of -inf gets a gradient of 0, even if the whole row is -inf. Terms of +inf share it.
-    """
+    """`log(sum(exp(input)))` over `dim`, accurate at any offset and in the tails."""
 
 def maximum(
     input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
@@ -171,10 +171,7 @@ def nan_to_num(
     out: Tensor | None = None,
     semantics: Semantics = STABLE,
 ) -> Tensor:
-    """`input` with NaN and infinities replaced, by default with 0 and the largest finite numbers.
-
-    A replaced element gets a gradient of exactly 0, whatever arrives from upstream.
-    """
+    """`input` with NaN and infinities replaced, by default with 0 and the largest finite numbers."""
 
 def nan_to_num_(
     input: Tensor,
@@ -189,11 +186,7 @@ def nan_to_num_(
 def pow(
     input: Operand, exponent: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
 ) -> Tensor:
-    """`input ** exponent`, with the special values of C's `pow`. Integer powers are exact and wrap.
-
-    Where the value is finite and its slope is not, as at `0 ** 0.5`, the gradient is 0. For a
-    negative base, the exponent's gradient is that of `abs(input) ** exponent`, signed.
-    """
+    """`input ** exponent`, with the special values of C's `pow`. Integer powers are exact and wrap."""
 
 def pow_(input: Tensor, exponent: Operand, *, semantics: Semantics = STABLE) -> Tensor:
     """`pow`, in place."""
@@ -218,11 +211,7 @@ def softmax(
     out: Tensor | None = None,
     semantics: Semantics = STABLE,
 ) -> Tensor:
-    """`exp(input) / sum(exp(input))` over `dim`.
-
-    Under `STABLE` a row that is all -inf gives zeros, and the +inf of a row share its weight.
-    Neither row has a gradient.
-    """
+    """`exp(input) / sum(exp(input))` over `dim`."""
 
 def softplus(
     input: Tensor,
@@ -232,10 +221,7 @@ def softplus(
     out: Tensor | None = None,
     semantics: Semantics = STABLE,
 ) -> Tensor:
-    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`.
-
-    Nothing overflows on the way, so `threshold=math.inf` gives the smooth function everywhere.
-    """
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`."""
 
 def xlog1py(
     input: Operand, other: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
@@ -245,10 +231,7 @@ def xlog1py(
 def xlogy(
     input: Operand, other: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE
 ) -> Tensor:
-    """`input * log(other)`, and 0 where `input` is 0 and `other` is not NaN.
-
-    Where `input` is 0 and the logarithm is not finite, both gradients are 0.
-    """
+    """`input * log(other)`, and 0 where `input` is 0 and `other` is not NaN."""
 
 def xlogy_(input: Tensor, other: Operand, *, semantics: Semantics = STABLE) -> Tensor:
     """`xlogy`, in place."""

@@ -14,6 +14,7 @@ from ..files import write_whole
 
 _HEAD = """\
 # `make docs` writes this file from __init__.py and the definitions in ops/.
+# ruff: noqa: E501
 
 from collections.abc import Sequence
 
@@ -39,7 +40,9 @@ def render() -> str:
         if isinstance(node, ast.ImportFrom) and node.names[0].name in refs.__all__
     ]
     functions = [_function(*item) for item in sorted(FUNCTIONS.items())]
-    return "\n".join([_HEAD + "\n".join(imports), f"\n__all__ = {sorted(refs.__all__)}\n", *functions])
+    return "\n".join(
+        [_HEAD + "\n".join(imports), f"\n__all__ = {sorted(refs.__all__)}\n", *functions]
+    )
 
 
 if __name__ == "__main__":
