@@ -1,6 +1,7 @@
 """The error that the command line reports in one line, with exit status 2."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -15,17 +16,35 @@ class Interrupted(Exception):
 def unknown(what: str, given: object, choices: Iterable[str]) -> str:
     """A message that names the valid choices, and the nearest one."""
     names = list(choices)
+    given = given[:100] if isinstance(given, str) else given
     nearest = difflib.get_close_matches(str(given).lower(), names, n=1)
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     return f"unknown {what} {given!r}{hint}; choose from {', '.join(names)}"
 
 
+def printable(text: str) -> str:
+    """The same lines, with nothing that could steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def explanation(error: BaseException) -> str:
+    """The whole message of an error's first cause, since compilers wrap it in advice."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    try:
+        return str(chain[-1]).strip()
+    except Exception:
+        return "its message cannot be printed"
+
+
 def one_line(error: BaseException) -> str:
-    """An error's type and its cause's first line, with nothing that could steer a terminal."""
-    root = error
-    while root.__cause__ is not None:  # compilers wrap the cause in advice
-        root = root.__cause__
+    """An error's type, and the first line of its explanation."""
     # A line that ends in a colon only announces the cause.
-    first = str(root).strip().replace(":\n", ": ").partition("\n")[0][:300]
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in first)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    first = printable(explanation(error).replace(":\n", ": ").partition("\n")[0][:300])
+    return f"{type(error).__name__}: {first}" if first else type(error).__name__
+
+
+def gist(message: str) -> str:
+    """A message less its numbers, so that one cause reads the same for samples of any shape."""
+    return re.sub(r"0x[0-9a-f]+|[\d\s,]+", "", message)

@@ -25,7 +25,7 @@ def _samples_prepared_once():
     prepare, prepared = OpCheck._samples, {}
 
     def samples(self, dtype):
-        key = self.spec, self.device, self.seed, dtype
+        key = self.spec, self.plan.device, self.plan.seed, tuple(self.plan.regions), dtype
         if key not in prepared:
             prepared[key] = prepare(self, dtype)
         return prepared[key]

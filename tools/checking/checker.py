@@ -1,17 +1,14 @@
 """Checking a target on every op, in one process or several."""
 
-import concurrent.futures
+import contextlib
 import functools
 import importlib.metadata
-import multiprocessing
-import os
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from ...opinfos.foreign import as_spec
 from ...opinfos.ops import SPECS
@@ -20,15 +17,27 @@ from ...opinfos.samples.regions import REGIONS
 from ...opinfos.spec import OpSpec
 from ...refs.semantics import PRESETS
 from ..errors import UsageError, unknown
-from ..reports.report import Report
+from ..reports.report import REQUIREMENTS, Cell, EdgeAnswer, Finding, Report
+from .findings import findings
 from .judging import KINDS
-from .known import load_known, stale_entries
-from .op_check import OpCheck, OpResult
+from .known import Failure, load_known, stale_entries
+from .op_check import OpCheck, Plan
+from .running.jobs import in_processes, usual_jobs, with_progress
+from .running.replies import FAULT_KINDS
+from .running.runner import Runner
+from .running.state import standard_state
 from .source import dtype_name
-from .targets.eager import takes_semantics
-from .targets.loading import load_target
+from .targets.base import takes_semantics
 
 DTYPES = {dtype_name(dtype): dtype for dtype in BOOL + INTEGERS + FLOATS + COMPLEX}
+_REGIONS = (*REGIONS, "errors")
+
+
+class _OpResult(NamedTuple):
+    cells: list[Cell]
+    findings: list[Finding]
+    edges: list[EdgeAnswer]
+    failures: list[Failure]
 
 
 def check(
@@ -42,69 +51,119 @@ def check(
     known: str | Path | None = None,
     jobs: int | None = 1,
     progress: bool = False,
+    timeout: float | None = None,
+    regions: Iterable[str] | None = None,
+    require: Iterable[str] = (),
 ) -> Report:
     """Run the samples through `target` and judge the results. Bad arguments raise ValueError.
 
     `target` is a name as on the command line, a dict from aten overloads to callables, or a
     callable that takes a function and example inputs. `ops` holds names, `OpSpec`s or `OpInfo`s.
-    `jobs=None` chooses the number of processes; they need a target and ops given by name.
+    `jobs=None` chooses the number of processes. They and `timeout` need a target and ops given by
+    name, since an object stays in this process.
     """
-    specs = list(SPECS.values()) if ops is None else _specs(ops)
+    named = None if ops is None else _specs(ops)
     chosen = list(DTYPES.values()) if dtypes is None else _dtypes(dtypes)
+    regions = [] if regions is None else _names("region", regions, _REGIONS)
+    required = _names("requirement", require, REQUIREMENTS)
     if semantics is not None and semantics not in PRESETS:
         raise UsageError(unknown("semantics", semantics, PRESETS))
     if jobs is not None and jobs < 1:
         raise UsageError(f"jobs must be at least 1, not {jobs}")
+    if timeout is not None and not timeout > 0:
+        raise UsageError(f"the timeout must be more than 0 seconds, not {timeout}")
     require_device(device)
     choices: dict[str, Sequence[str]] = {
-        "op": list(dict.fromkeys([*SPECS, *(spec.name for spec in specs)])),
-        "kind": KINDS,
-        "region": (*REGIONS, "errors"),
+        "op": list(dict.fromkeys([*SPECS, *(spec.name for spec in named or ())])),
+        "kind": (*KINDS, *FAULT_KINDS),
+        "region": _REGIONS,
         "dtypes": list(DTYPES),
         "semantics": list(PRESETS),
     }
-    accepted = [] if known is None else load_known(known, choices)
-    loaded = load_target(target)
+    plan = Plan(chosen, regions, device, seed, [] if known is None else load_known(known, choices))
 
-    def presets(spec: OpSpec) -> Sequence[str]:
-        usual = loaded.presets if takes_semantics(spec) else loaded.presets[:1]
-        return [semantics] if semantics else usual
-
-    checks = [
-        OpCheck(loaded, spec, chosen, presets(spec), device, seed, accepted) for spec in specs
-    ]
-    portable = isinstance(target, str) and all(SPECS.get(spec.name) is spec for spec in specs)
+    runner = Runner(target, timeout, all(SPECS.get(spec.name) is spec for spec in named or ()))
+    traits = runner.traits
+    usual = list(SPECS.values())
+    specs = usual if named is None else named
     if jobs is None:
-        shares_well = loaded.is_reentrant and device == "cpu" and len(checks) > 3
-        jobs = min(_usable_cores(), 4) if shares_well else 1
-    results = (
-        _in_processes(target, checks, jobs) if portable and jobs > 1 else map(OpCheck.run, checks)
-    )
-
-    version = importlib.metadata.version("primrefs")
+        jobs = usual_jobs() if traits.is_reentrant and device == "cpu" and len(specs) > 3 else 1
     report = Report(
-        target=loaded.name, device=device, torch=torch.__version__, primrefs=version, seed=seed
+        target=traits.name,
+        device=device,
+        torch=torch.__version__,
+        primrefs=importlib.metadata.version("primrefs"),
+        seed=seed,
+        regions=regions,
+        required=required,
     )
     failures = []
-    bar = tqdm(
-        results, total=len(checks), unit="op", leave=False, disable=None if progress else True
-    )
-    for result in bar:
-        report.cells += result.cells
-        report.findings += result.findings
-        report.edges += result.edges
-        failures += result.failures
-    report.stale = stale_entries(accepted, failures, report, every_dtype=dtypes is None)
+    results = _results(runner, specs, semantics, plan, jobs)
+    with contextlib.closing(runner.host), contextlib.closing(results):
+        for result in with_progress(results, len(specs)) if progress else results:
+            report.cells += result.cells
+            report.findings += result.findings
+            report.edges += result.edges
+            failures += result.failures
+    report.stale = stale_entries(plan.accepted, failures, report, every_dtype=dtypes is None)
     return report
 
 
+def _results(
+    runner: Runner, specs: Sequence[OpSpec], semantics: str | None, plan: Plan, jobs: int
+) -> Generator[_OpResult, None, None]:
+    if jobs == 1 or not runner.is_portable:
+        yield from (_check_op(runner, spec, semantics, plan) for spec in specs)
+    else:
+        runner.host.close()
+        job = functools.partial(_check_by_name, runner.target, runner.timeout, semantics, plan)
+        yield from in_processes(job, [spec.name for spec in specs], jobs)
+
+
+def _check_op(runner: Runner, spec: OpSpec, semantics: str | None, plan: Plan) -> _OpResult:
+    presets = ["stable", "aten"] if runner.traits.is_ours else ["aten"]
+    presets = [semantics] if semantics else presets if takes_semantics(spec) else presets[:1]
+    # A report must not depend on which ops share a job.
+    runner.deaths = 0
+    op_check = OpCheck(runner, spec, presets, plan)
+    with standard_state():
+        checked = op_check.run()
+        found = findings(op_check, checked.failed)
+    failures = list(dict.fromkeys(failure.where for failure in checked.failed))
+    return _OpResult(checked.cells, found, checked.edges, failures)
+
+
+_runner_of_this_job = functools.cache(Runner)
+
+
+def _check_by_name(
+    target: str, timeout: float | None, semantics: str | None, plan: Plan, op: str
+) -> _OpResult:
+    return _check_op(_runner_of_this_job(target, timeout), SPECS[op], semantics, plan)
+
+
 def _specs(ops: Iterable[Any]) -> list[OpSpec]:
-    specs = []
+    specs: list[OpSpec] = []
     for op in [ops] if isinstance(ops, str) else ops:
-        if isinstance(op, str) and op not in SPECS:
-            raise UsageError(unknown("op", op, SPECS))
-        specs.append(SPECS[op] if isinstance(op, str) else as_spec(op))
+        if not isinstance(op, str):
+            specs.append(as_spec(op))
+        elif op in SPECS or op == "all":
+            specs += SPECS.values() if op == "all" else [SPECS[op]]
+        else:
+            raise UsageError(unknown("op", op, [*SPECS, "all"]))
     return list(dict.fromkeys(specs))
+
+
+def _names(what: str, given: Iterable[str], choices: Sequence[str]) -> list[str]:
+    """A name of two words may come apart, or be joined by a hyphen or an underscore."""
+    given = [given] if isinstance(given, str) else list(given)
+    spaced = {re.sub("[-_]", " ", choice): choice for choice in choices}
+    text = " ".join(re.sub("[-_,]", " ", " ".join(given)).split())
+    names = re.findall(rf"(?:{'|'.join(spaced)})(?!\S)|\S+", text) or given
+    for name in names:
+        if name not in spaced:
+            raise UsageError(unknown(what, name, choices))
+    return list(dict.fromkeys(spaced[name] for name in names))
 
 
 def _dtypes(dtypes: Iterable[str | torch.dtype]) -> list[torch.dtype]:
@@ -129,28 +188,3 @@ def require_device(device: str) -> None:
         torch.ones(1, device=device).item()
     except Exception as error:
         raise UsageError(f"the device {device} cannot run samples here") from error
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _in_processes(target: str, checks: Sequence[OpCheck], jobs: int) -> Iterator[OpResult]:
-    # A fork would inherit torch's thread pools in an unusable state.
-    pool = concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-    try:
-        tasks = [
-            (target, c.spec.name, c.dtypes, c.presets, c.device, c.seed, c.accepted) for c in checks
-        ]
-        yield from pool.map(_check_by_name, tasks)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_load_once = functools.cache(load_target)
-
-
-def _check_by_name(task: tuple[Any, ...]) -> OpResult:
-    target, op, *options = task
-    torch.set_num_threads(1)
-    return OpCheck(_load_once(target), SPECS[op], *options).run()

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..files import require_writable, write_whole
+from ..files import require_writable, show, write_whole
+
+_LISTS = {
+    "ops": "or all; by default all for primrefs' own code, and the default table's for any other",
+    "dtypes": "all by default",
+    "regions": "of samples, such as ordinary or special-values; all by default",
+    "require": "gradients, coverage or both: fail if the target has a gap in them",
+}
 
 
 def add_parser(commands: Any) -> None:
@@ -20,14 +27,9 @@ def add_parser(commands: Any) -> None:
         help="refs (the default), decomps, aten, torch-decomps, compile:BACKEND, "
         "export[:primrefs], onnxruntime[:primrefs], FILE.py:NAME or MODULE:NAME",
     )
-    for name in ("ops", "dtypes"):
+    for name, meaning in _LISTS.items():
         check.add_argument(
-            f"--{name}",
-            type=_names,
-            nargs="+",
-            action="extend",
-            metavar="A,B",
-            help="all by default",
+            f"--{name}", type=_names, nargs="+", action="extend", metavar="A,B", help=meaning
         )
     check.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     check.add_argument(
@@ -37,6 +39,12 @@ def add_parser(commands: Any) -> None:
     )
     check.add_argument("--seed", type=int, default=0, help="picks the random samples (default 0)")
     check.add_argument("--jobs", type=int, metavar="N", help="the number of processes")
+    check.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="for one call of the target, compiling included (default 300)",
+    )
     check.add_argument("--known", metavar="FILE", help="accepted differences, in TOML")
     check.add_argument(
         "--write-known", metavar="FILE", help="write a new file that accepts all findings"
@@ -58,10 +66,15 @@ def _check(options: argparse.Namespace) -> int:
     from . import known
     from .checker import check
 
+    lists: dict[str, Any] = {
+        option: [name for names in given for name in names]
+        for option in _LISTS
+        if (given := getattr(options, option))
+    }
     report = check(
         options.target,
-        ops=options.ops and [name for names in options.ops for name in names],
-        dtypes=options.dtypes and [name for names in options.dtypes for name in names],
+        **lists,
+        timeout=options.timeout,
         device=options.device,
         semantics=options.semantics,
         seed=options.seed,
@@ -74,7 +87,7 @@ def _check(options: argparse.Namespace) -> int:
         for name, path in outputs.items():
             write_whole(path, renderers[name](report) if name in renderers else report.to_json())
     finally:
-        print(text.render(report))
+        show(text.render(report))
     return 0 if report.passed else 1
 
 

@@ -40,6 +40,7 @@ class Outcome:
     """What a function did with one request."""
 
     error: Exception | None = None
+    """If there are results too, it was a derivative that raised."""
     results: dict[Quantity, Tensor] = field(default_factory=dict)
     mutated: int | None = None
     """The position of an argument that the call changed."""
@@ -121,10 +122,23 @@ def evaluate(function: Callable[..., Any], request: Request, depth: Depth) -> Ou
 def _evaluate(function: Callable[..., Any], request: Request, depth: Depth) -> Outcome:
     args = fresh(request.call.args, requires_grad=depth > Depth.VALUE)
     result = function(*args, **request.call.kwargs)
-    outcome, inputs = observe(result, args, request), tracked(args)
-    if outcome.error is not None or not inputs or not result.requires_grad:
-        return outcome
+    outcome = observe(result, args, request)
+    if outcome.error is None and tracked(args) and result.requires_grad:
+        try:
+            _differentiate(function, request, depth, result, tracked(args), outcome)
+        except Exception as error:
+            outcome.error = error
+    return outcome
 
+
+def _differentiate(
+    function: Callable[..., Any],
+    request: Request,
+    depth: Depth,
+    result: Tensor,
+    inputs: dict[int, Tensor],
+    outcome: Outcome,
+) -> None:
     case = request.case if depth == Depth.ALL else None
     firsts = gradients([result], [*inputs.values()], [cotangent(request, result)], case is not None)
     for position, first in zip(inputs, firsts, strict=True):
@@ -139,7 +153,6 @@ def _evaluate(function: Callable[..., Any], request: Request, depth: Depth) -> O
             seconds = gradients([first], [*inputs.values()], [direction], keep=True)
             for other, second in zip(inputs, seconds, strict=True):
                 outcome.results[Quantity("second", (position, other))] = second.detach()
-    return outcome
 
 
 def _tangent(

@@ -6,13 +6,14 @@ import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ..errors import UsageError, unknown
-from ..files import read_text
+from ..files import read_document, require_version
 from ..reports.report import Report
 
 VERSION = 1
+_MEGABYTES = 2
 _KEYS = ("op", "kind", "region", "dtypes", "semantics", "reason")
 
 
@@ -54,6 +55,8 @@ def stale_entries(
     """The entries that this run could have met and did not. Each listed dtype must fail."""
     stale = []
     for entry in entries:
+        if report.regions and entry.region not in report.regions:
+            continue
         cells = [
             c for c in report.cells if c.op == entry.op and entry.semantics in (None, c.semantics)
         ]
@@ -68,17 +71,18 @@ def stale_entries(
 
 def load_known(path: str | Path, choices: dict[str, Sequence[str]]) -> list[Accepted]:
     """`choices` holds the valid names for each key but `reason`."""
-    text = read_text(path)
+    text = read_document(path, _MEGABYTES)
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
+    except ValueError as error:
+        raise UsageError(f"{path} holds a number with too many digits") from error
     lines = text.split("\n")
     for key in document.keys() - {"version", "known"}:
         line = _line_of(key, lines, range(len(lines)))
         raise UsageError(f"{path}:{line}: " + unknown("key", key, ("version", "known")))
-    if (version := document.get("version", VERSION)) != VERSION:
-        raise UsageError(f"{path} has format version {version!r}; this release reads {VERSION}")
+    require_version(path, document.get("version", VERSION), VERSION)
     tables = document.get("known", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         line = _line_of("known", lines, range(len(lines)))
@@ -98,7 +102,7 @@ def load_known(path: str | Path, choices: dict[str, Sequence[str]]) -> list[Acce
 
 def _line_of(key: str, lines: Sequence[str], span: range) -> int:
     """tomllib keeps no positions, so look the key up again."""
-    pattern = re.compile(rf"(^|[\[{{,])\s*[\"']?{re.escape(key)}[\"']?\s*[=\].]")
+    pattern = re.compile(rf"(^|[\[{{,])\s*+[\"']?{re.escape(key[:1000])}[\"']?\s*[=\].]")
     return next((n for n in span if pattern.search(lines[n])), span.start) + 1
 
 
@@ -109,22 +113,22 @@ def _entry(
     span: range,
     choices: dict[str, Sequence[str]],
 ) -> Accepted:
+    def refuse(key: str, message: str) -> NoReturn:
+        raise UsageError(f"{path}:{_line_of(key, lines, span)}: {message}")
+
     fields = dict(table)
     for key, value in table.items():
-        place = f"{path}:{_line_of(key, lines, span)}"
         if key not in _KEYS:
-            raise UsageError(f"{place}: " + unknown("key", key, _KEYS))
+            refuse(key, unknown("key", key, _KEYS))
         names = value if key == "dtypes" and isinstance(value, list) else [value]
         if not names or not all(isinstance(name, str) for name in names):
-            wanted = "a list of names" if key == "dtypes" else "one string"
-            raise UsageError(f"{place}: {key} must be {wanted}")
+            refuse(key, f"{key} must be {'a list of names' if key == 'dtypes' else 'one string'}")
         if key == "dtypes":
             names = [name.removeprefix("torch.") for name in names]
             fields[key] = tuple(names)
         for name in names if key != "reason" else ():
             if name not in choices[key]:
-                what = "dtype" if key == "dtypes" else key
-                raise UsageError(f"{place}: " + unknown(what, name, choices[key]))
+                refuse(key, unknown("dtype" if key == "dtypes" else key, name, choices[key]))
     place = f"{path}:{span.start + 1}"
     for key in ("op", "reason"):
         if not table.get(key, "").strip():

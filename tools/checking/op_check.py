@@ -1,7 +1,5 @@
-"""Checking one op: its samples through the target, judged, and the failures grouped."""
+"""Checking one op: its samples through the target, judged and counted."""
 
-import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,18 +9,37 @@ import torch
 from torch import Tensor
 
 from ...opinfos.oracles.cases import Arguments
-from ...opinfos.oracles.expected import VALUE
-from ...opinfos.samples.draws import FLOATS, is_inexact
+from ...opinfos.oracles.expected import VALUE, Quantity
+from ...opinfos.samples.draws import FLOATS
 from ...opinfos.spec import OpSpec, build_args
-from ..reports.report import Cell, EdgeAnswer, Finding
+from ..reports.error_profile import ErrorProfile
+from ..reports.report import NO_GRADIENT, Cell, EdgeAnswer
 from .answers import edge_requests, show_gradients, show_value
-from .error_profile import ErrorProfile
 from .evaluation import Depth, Outcome, Request, evaluate
 from .judging import Judge, Mismatch, Verdict
 from .known import Accepted, Failure
-from .reproducers import reproducer
-from .source import dtype_name, literal, show_call
-from .targets.eager import Target
+from .running.batches import replies_to
+from .running.replies import Fault, Reply
+from .running.runner import Runner
+from .source import dtype_name, show_call
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a check asks of every op."""
+
+    dtypes: Sequence[torch.dtype]
+    regions: Sequence[str]
+    """Empty for all of them."""
+    device: str
+    seed: int
+    accepted: Sequence[Accepted]
+
+    def takes(self, region: str) -> bool:
+        return not self.regions or region in self.regions
+
+    def reason(self, failure: Failure) -> str | None:
+        return next((entry.reason for entry in self.accepted if entry.matches(failure)), None)
 
 
 class Prepared(NamedTuple):
@@ -34,55 +51,48 @@ class Failed(NamedTuple):
     where: Failure
     request: Request
     mismatch: Mismatch
+    fault: Fault | None
+    """What it was, unless it was a wrong result."""
     with_gradients: bool
+    alone: bool
 
 
 @dataclass
-class OpResult:
+class Checked:
     cells: list[Cell] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
     edges: list[EdgeAnswer] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    failed: list[Failed] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class OpCheck:
-    target: Target
+    runner: Runner
     spec: OpSpec
-    dtypes: Sequence[torch.dtype]
     presets: Sequence[str]
-    device: str
-    seed: int
-    accepted: Sequence[Accepted]
+    plan: Plan
 
-    def run(self) -> OpResult:
-        result = OpResult()
-        failed: list[Failed] = []
-        with warnings.catch_warnings():
-            # Samples at the edges draw warnings by the hundred, and none is a finding.
-            warnings.simplefilter("ignore")
-            for dtype in self.dtypes:
-                samples = self._samples(dtype)
-                for semantics in self.presets if samples else ():
-                    failed += self._check_cell(dtype, semantics, samples, result)
-            result.findings = self._findings(failed)
-        result.failures = list(dict.fromkeys(failure.where for failure in failed))
-        return result
+    def run(self) -> Checked:
+        checked = Checked()
+        for dtype in self.plan.dtypes:
+            samples = self._samples(dtype)
+            for semantics in self.presets if samples else ():
+                self._check_cell(dtype, semantics, samples, checked)
+        return checked
 
     def _samples(self, dtype: torch.dtype) -> list[Prepared]:
         """With aten's answers and the exact ones. They do not depend on the target."""
-        return [self._prepare(region, call) for region, call in self._calls(dtype)]
+        return [self.prepare(*pair) for pair in self._calls(dtype) if self.plan.takes(pair[0])]
 
     def _calls(self, dtype: torch.dtype) -> Iterator[tuple[str, Arguments]]:
         if dtype not in self.spec.dtypes:
             return
-        yield from self.spec.calls(self.device, dtype, self.seed)
+        yield from self.spec.calls(self.plan.device, dtype, self.plan.seed)
         for bad in self.spec.bad_calls:
             # A call in a dtype that the op lacks goes with float32.
             if dtype == (bad.dtype if bad.dtype in self.spec.dtypes else torch.float32):
-                yield "errors", Arguments(build_args(bad.args, bad.dtype, self.device), {})
+                yield "errors", Arguments(build_args(bad.args, bad.dtype, self.plan.device), {})
 
-    def _prepare(self, region: str, call: Arguments) -> Prepared:
+    def prepare(self, region: str, call: Arguments) -> Prepared:
         kernel, plain = self.spec.torch_op, Request(region, call)
         first = evaluate(kernel or self.spec.op, plain, Depth.VALUE)
         if region == "errors":
@@ -99,154 +109,131 @@ class OpCheck:
             return Prepared(request, aten)
         return Prepared(replace(request, differentiable=False), first)
 
-    def _judge(self, semantics: str) -> Judge:
-        standard = self.target.standard(semantics)
-        return Judge(self.spec, standard, semantics == "stable", self.target.has_strides)
-
     def _check_cell(
-        self, dtype: torch.dtype, semantics: str, samples: Sequence[Prepared], result: OpResult
-    ) -> list[Failed]:
+        self, dtype: torch.dtype, semantics: str, samples: Sequence[Prepared], checked: Checked
+    ) -> None:
         cell = Cell(op=self.spec.name, dtype=dtype_name(dtype), semantics=semantics)
-        probes = edge_requests(self.spec, self.device, dtype)
+        has_edges = self.plan.takes("edge examples")
+        probes = edge_requests(self.spec, self.plan.device, dtype) if has_edges else {}
         requests = [*(sample.request for sample in samples), *probes.values()]
-        outcomes = self.target.run(self.spec, requests, semantics)
+        replies = replies_to(self.runner, self.spec, requests, semantics)
 
         # A target that refuses every call has not thereby got the refusals right.
-        covered = any(o for s, o in zip(samples, outcomes, strict=False) if not s.request.may_raise)
-        failed, known, profile = [], Counter[str](), ErrorProfile()
-        for (request, aten), outcome in zip(samples, outcomes, strict=False):
-            if outcome is None or not covered:
-                cell.not_covered += 1
+        valid = [r for s, r in zip(samples, replies, strict=False) if not s.request.may_raise]
+        covered = not valid or any(reply.outcome or reply.died for reply in valid)
+        has_gradients = any(map(_gradients_of, valid))
+        profile = ErrorProfile()
+        for sample, reply in zip(samples, replies, strict=False):
+            request = sample.request
+            if not reply.died and not (covered and (reply.outcome or reply.faults)):
+                # A table never sees the bad calls that torch's Python layer refuses.
+                cell.not_covered += not (covered and request.may_raise) or reply.skipped
+                cell.not_run += reply.skipped
                 continue
-            verdict = self._judge(semantics)(request, outcome, aten)
-            found = [
-                Failed(
-                    Failure(cell.op, mismatch.kind, request.region, cell.dtype, semantics),
-                    request,
-                    mismatch,
-                    outcome.with_gradients,
-                )
-                for mismatch in verdict.mismatches
-            ]
-            failed += found
-            cell.checked += 1
-            if any(self._reason(failure) is None for failure in found):
-                cell.failed += 1
-            elif found:
-                cell.accepted += 1
-            known += verdict.known
+            verdict, failed = self.judge(sample, reply, cell.dtype, semantics, has_gradients)
+            checked.failed += failed
+            self._count(cell, request, reply, verdict, failed)
             if request.case is not None and request.case.dtype == dtype:
                 for kind, error in verdict.worst.items():
                     cell.worst_ulp[kind] = max(cell.worst_ulp.get(kind, 0.0), _short(error))
                 if dtype in FLOATS and verdict.value_errors is not None:
                     profile.add(request.case.abscissa(), verdict.value_errors)
-        cell.known = dict(known)
         cell.profile = [[x, _short(error)] for x, error in profile.points()]
-        result.cells.append(cell)
+        checked.cells.append(cell)
 
-        for (edge, probe), outcome in zip(probes.items(), outcomes[len(samples) :], strict=True):
-            if outcome is not None and covered:
-                result.edges.append(
+        for (edge, probe), reply in zip(probes.items(), replies[len(samples) :], strict=True):
+            # Each edge's example is a sample too, so only what that did not show is added.
+            seen = {failure.where for failure in checked.failed} if reply.faults else ()
+            faults = self._faults(probe, reply, cell.dtype, semantics)
+            if failed := [failure for failure in faults if failure.where not in seen]:
+                checked.failed += failed
+                self._count(cell, probe, reply, Verdict(), failed)
+            if reply.outcome is not None and covered:
+                checked.edges.append(
                     EdgeAnswer(
                         op=cell.op,
                         edge=edge,
                         semantics=semantics,
                         input=show_call(cell.op, probe.call, torch.float32),
-                        value=show_value(outcome),
-                        gradient=show_gradients(outcome),
+                        value=show_value(reply.outcome),
+                        gradient=show_gradients(reply.outcome),
                     )
                 )
-        return failed
 
-    def _reason(self, failure: Failed) -> str | None:
-        return next((e.reason for e in self.accepted if e.matches(failure.where)), None)
+    def judge(
+        self, sample: Prepared, reply: Reply, dtype: str, semantics: str, has_gradients: bool
+    ) -> tuple[Verdict, list[Failed]]:
+        """`has_gradients` says whether the target gave any for the other samples."""
+        traits, request = self.runner.traits, sample.request
+        failed = self._faults(request, reply, dtype, semantics)
+        if reply.outcome is None:
+            return Verdict(), failed
+        standard = traits.standard_under(semantics)
+        judge = Judge(self.spec, standard, semantics == "stable", traits.has_strides)
+        verdict = judge(request, reply.outcome, sample.aten)
+        problems = [
+            (mismatch, reply.failure if mismatch.kind == "error" and reply.error else None)
+            for mismatch in verdict.mismatches
+        ]
+        if any(mismatch.kind == "shape" for mismatch in verdict.mismatches):
+            # Results of a wrong shape cannot be told apart in a batch, which is the same fault.
+            failed = [failure for failure in failed if not (failure.fault and failure.fault.batch)]
+        is_missing = reply.differentiated and not reply.failure and _lacks_gradient(request, reply)
+        # Autograd takes a missing gradient for zero, which may be right.
+        if is_missing and (traits.promises_derivatives or (has_gradients and _has_slope(sample))):
+            fault = Fault("gradient", NO_GRADIENT, "a gradient", "gradient")
+            problems.append((Mismatch(fault.kind, fault.got, fault.wanted), fault))
+        failed += [self._failed(request, reply, dtype, semantics, *pair) for pair in problems]
+        return verdict, failed
 
-    def _findings(self, failed: Sequence[Failed]) -> list[Finding]:
-        groups: dict[tuple[str, str, str | None], list[Failed]] = {}
-        for failure in failed:
-            key = (failure.where.kind, failure.where.region, self._reason(failure))
-            groups.setdefault(key, []).append(failure)
-        shown = self._shrunk([min(group, key=_awkwardness) for group in groups.values()])
+    def _faults(self, request: Request, reply: Reply, dtype: str, semantics: str) -> list[Failed]:
         return [
-            self._finding(group, example, reason)
-            for ((_, _, reason), group), example in zip(groups.items(), shown, strict=True)
+            self._failed(request, reply, dtype, semantics, Mismatch(f.kind, f.got, f.wanted), f)
+            for f in reply.faults
         ]
 
-    def _shrunk(self, failures: Sequence[Failed]) -> list[Failed]:
-        """For each failure, the smallest excerpt of its sample that fails in the same way."""
-        smallest = list(failures)
-        for semantics in self.presets:
-            trials = [
-                (number, self._prepare(failure.request.region, call))
-                for number, failure in enumerate(failures)
-                if failure.where.semantics == semantics
-                for call in reversed(_excerpts(failure))
-            ]
-            outcomes = self.target.run(
-                self.spec, [replace(t.request, alone=True) for _, t in trials], semantics
-            )
-            for (number, (request, aten)), outcome in zip(trials, outcomes, strict=True):
-                verdict = self._judge(semantics)(request, outcome, aten) if outcome else Verdict()
-                for mismatch in verdict.mismatches:
-                    if mismatch.kind == failures[number].where.kind:
-                        smallest[number] = failures[number]._replace(
-                            request=request, mismatch=mismatch
-                        )
-        return smallest
+    def _failed(
+        self,
+        request: Request,
+        reply: Reply,
+        dtype: str,
+        semantics: str,
+        mismatch: Mismatch,
+        fault: Fault | None,
+    ) -> Failed:
+        where = Failure(self.spec.name, mismatch.kind, request.region, dtype, semantics)
+        return Failed(where, request, mismatch, fault, reply.differentiated, reply.alone)
 
-    def _finding(self, group: Sequence[Failed], example: Failed, reason: str | None) -> Finding:
-        where, request, mismatch, with_gradients = example
-        return Finding(
-            op=where.op,
-            kind=where.kind,
-            region=where.region,
-            samples=len({(id(f.request), f.where.semantics) for f in group}),
-            dtypes=list(dict.fromkeys(f.where.dtype for f in group)),
-            semantics=list(dict.fromkeys(f.where.semantics for f in group)),
-            input=show_call(where.op, request.call),
-            quantity=self._describe(request, mismatch),
-            got=_show(mismatch.got, request),
-            wanted=_show(mismatch.wanted, request),
-            judge=mismatch.judge,
-            reproducer=reproducer(
-                self.target, self.spec, request, where.semantics, mismatch, with_gradients
-            ),
-            reason=reason,
-        )
-
-    def _describe(self, request: Request, mismatch: Mismatch) -> str:
-        if mismatch.kind in ("mutation", "aliasing"):
-            return f"argument {mismatch.index[0]}"
-        if isinstance(mismatch.got, (str, tuple, list, torch.dtype)):
-            return "outcome" if mismatch.kind == "error" else mismatch.kind
-        names = self.spec.oracle.operand_names
-        by = " and ".join(
-            names[i] if i < len(names) else f"argument {i}" for i in mismatch.quantity.by
-        )
-        title = {"second": "second derivative"}.get(mismatch.quantity.kind, mismatch.quantity.kind)
-        distance = f", {mismatch.ulp:.3g} ULP off" if math.isfinite(mismatch.ulp) else ""
-        return f"{title}{f' by {by}' if by else ''} at {list(mismatch.index)}{distance}"
+    def _count(
+        self, cell: Cell, request: Request, reply: Reply, verdict: Verdict, failed: list[Failed]
+    ) -> None:
+        cell.checked += 1
+        if any(self.plan.reason(failure.where) is None for failure in failed):
+            cell.failed += 1
+        elif failed:
+            cell.accepted += 1
+        cell.no_gradient += _lacks_gradient(request, reply)
+        cell.known = dict(Counter(cell.known) + verdict.known)
+        cell.passes = dict(Counter(cell.passes) + verdict.passes)
+        cell.judged = dict(Counter(cell.judged) + Counter(verdict.worst.keys()))
 
 
-def _show(x: object, request: Request) -> str:
-    if isinstance(x, (float, complex)) and request.case and is_inexact(request.case.dtype):
-        return literal(x, request.case.dtype)
-    return str(x)
+def _gradients_of(reply: Reply) -> list[Quantity]:
+    return [q for q in (reply.outcome.results if reply.outcome else ()) if q.kind == "gradient"]
 
 
-def _excerpts(failure: Failed) -> list[Arguments]:
-    case, mismatch = failure.request.case, failure.mismatch
-    if case is not None and mismatch.kind == "error" and case.cotangent.numel():
-        return case.excerpts(VALUE, (0,) * case.cotangent.ndim)
-    if case is None or isinstance(mismatch.got, (str, tuple, list, torch.dtype)):
-        return []
-    return case.excerpts(mismatch.quantity, mismatch.index)
+def _lacks_gradient(request: Request, reply: Reply) -> bool:
+    """Whether there is a value, and no gradient beside it for the oracle to judge."""
+    if reply.outcome is None or reply.error or request.case is None or _gradients_of(reply):
+        return False
+    if request.may_raise or not request.differentiable or not request.case.cotangent.numel():
+        return False
+    return any(quantity.kind == "gradient" for quantity in request.case.expected)
 
 
-def _awkwardness(failure: Failed) -> tuple[bool, int]:
-    """Float32 reads best, and then whatever is small."""
-    size = sum(x.numel() for x in failure.request.call.args if isinstance(x, Tensor))
-    return failure.where.dtype != "float32", size
+def _has_slope(sample: Prepared) -> bool:
+    results = sample.aten.results if sample.aten else {}
+    return any((x.isfinite() & (x != 0)).any() for q, x in results.items() if q.kind == "gradient")
 
 
 def _short(number: float) -> float:

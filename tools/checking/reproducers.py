@@ -1,24 +1,38 @@
 """A few standalone lines that end in a failing assertion while a mismatch lasts."""
 
 import cmath
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ...opinfos.ops import SPECS
 from ...opinfos.samples.draws import is_inexact
 from ...opinfos.spec import OpSpec
+from ..reports.report import NO_GRADIENT
 from .evaluation import Request
 from .judging import Mismatch
-from .source import Snippet, literal, tensor_source
-from .targets.eager import Target
+from .known import Failure
+from .op_check import OpCheck
+from .running.runner import Runner
+from .source import Snippet, dtype_name, literal, tensor_source
+from .targets.base import Target
+from .targets.loading import variable_for
+
+_IMPORTS = ("from math import inf, nan", "import torch")
 
 
 def reproducer(
-    target: Target, spec: OpSpec, request: Request, semantics: str, mismatch: Mismatch, grad: bool
+    target: Target | Runner,
+    spec: OpSpec,
+    request: Request,
+    semantics: str,
+    mismatch: Mismatch,
+    grad: bool,
 ) -> str:
     """`grad` says whether the target ran with gradients, which can change what it compiles."""
     call, snippet = request.call, Snippet(request.call)
-    lines = ["from math import inf, nan", "import torch"]
+    lines = [*_IMPORTS]
     for position, name in snippet.variables.items():
         x = call.args[position]
         lines.append(f"{name} = {tensor_source(x, grad and is_inexact(x.dtype))}")
@@ -36,14 +50,58 @@ def reproducer(
     return "\n".join(lines)
 
 
+def batch_reproducer(
+    runner: Runner, spec: OpSpec, batch: Sequence[Request], semantics: str, grad: bool
+) -> str:
+    """For an error, a crash or a hang that none of the batch's samples shows alone."""
+    backward = [
+        "if live := [y for y in results if y.requires_grad]:",
+        "    torch.autograd.backward(live, [torch.ones_like(y) for y in live])",
+    ]
+    lines = runner.batch_source(spec, batch, semantics, grad)
+    return "\n".join([*_IMPORTS, *lines, *backward * grad])
+
+
+def replay(check: OpCheck, where: Failure) -> str:
+    """The op's whole check again, for a fault that depends on the target's other calls."""
+    runner, plan = check.runner, check.plan
+    lines = ["from primrefs.tools import check"]
+    target, op = repr(runner.target), repr(where.op)
+    if not isinstance(runner.target, str):
+        target = variable_for(runner.target)
+        lines.append(f"# Define `{target}` as the target that was checked.")
+    if SPECS.get(where.op) is not check.spec:
+        op = "op"
+        lines.append("# Define `op` as the op that was checked.")
+    options = {
+        "dtypes": [dtype_name(dtype) for dtype in plan.dtypes],
+        "regions": list(plan.regions),
+        "device": plan.device,
+        "semantics": where.semantics,
+        "seed": plan.seed,
+        "timeout": runner.timeout,
+    }
+    keywords = ", ".join(f"{key}={value!r}" for key, value in options.items() if value)
+    return "\n".join(
+        [
+            *lines,
+            f"report = check({target}, ops=[{op}], {keywords})",
+            f"found = [finding for finding in report.findings if finding.kind == {where.kind!r}]",
+            "assert not found, found[0].got",
+        ]
+    )
+
+
 def _assertion(request: Request, snippet: Snippet, mismatch: Mismatch, grad: bool) -> list[str]:
     kind, wanted = mismatch.kind, mismatch.wanted
-    if kind == "error":
-        return (
-            ["result.backward(torch.ones_like(result))"]
-            if grad
-            else ["assert torch.is_tensor(result)"]
+    if wanted == "a result":
+        upstream = (
+            _like(request.case.cotangent, "result") if request.case else "torch.ones_like(result)"
         )
+        backward = f"if result.requires_grad: result.backward({upstream})"
+        return ["assert torch.is_tensor(result)", *[backward] * grad]
+    if mismatch.got == NO_GRADIENT:
+        return ["assert result.requires_grad"]
     if kind in ("dtype", "shape"):
         return [f"assert result.{kind} == {wanted}, result.{kind}"]
     if kind == "strides":
@@ -79,17 +137,17 @@ def _derivative(request: Request, snippet: Snippet, mismatch: Mismatch) -> list[
         return []
     assert case is not None
     names = [snippet.variables[position] for position in quantity.by]
-
-    def like(direction: Tensor, name: str) -> str:
-        return f"{tensor_source(direction.to(torch.float32).contiguous())}.to({name})"
-
-    tangent = like(case.tangent(quantity.by[0]), names[0])
+    tangent = _like(case.tangent(quantity.by[0]), names[0])
     if quantity.kind == "tangent":
         function = f"lambda {names[0]}: run({', '.join(snippet.names)})"
         return [f"_, result = torch.func.jvp({function}, ({names[0]}.clone(),), ({tangent},))"]
     options = "create_graph=True, " * (quantity.kind == "second") + "materialize_grads=True"
-    seeds = [like(case.cotangent, "result"), tangent]
+    seeds = [_like(case.cotangent, "result"), tangent]
     return [
         f"(result,) = torch.autograd.grad(result, {name}, {seed}, {options})"
         for name, seed in zip(names, seeds, strict=False)
     ]
+
+
+def _like(direction: Tensor, name: str) -> str:
+    return f"{tensor_source(direction.to(torch.float32).contiguous())}.to({name})"

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
+from ..files import show
 from .report import EdgeAnswer, Report
 
 
@@ -47,7 +48,7 @@ def _findings(before: Report, a: str, after: Report, b: str) -> Iterator[str]:
         }
         for f in one.findings:
             dtypes = [d for d in f.dtypes if (f.op, d) in tried and (f.title, d) not in shared]
-            if dtypes and preset in f.semantics:
+            if dtypes and preset in f.semantics and f.region in (other.regions or [f.region]):
                 example = f"{f.input} gives {f.got}, not {f.wanted}"
                 where = f"{f.kind} in {f.region} ({', '.join(dtypes)})"
                 yield f"{f.op}: {verb} finding, {where}: {example}"
@@ -64,6 +65,10 @@ def _cells(before: Report, a: str, after: Report, b: str) -> Iterator[str]:
             missing.setdefault(op, []).append(dtype)
         for op, dtypes in missing.items():
             yield f"{op}: only the {which} report covers {', '.join(dtypes)}"
+        for (op, dtype), cell in one.items():
+            rival = other.get((op, dtype), cell)
+            if rival.no_gradient and "gradient" in cell.worst_ulp.keys() - rival.worst_ulp.keys():
+                yield f"{op}: only the {which} report has gradients in {dtype}"
     for (op, dtype), cell in old.items():
         for kind, was in cell.worst_ulp.items() if (op, dtype) in new else ():
             now = new[op, dtype].worst_ulp.get(kind)
@@ -86,5 +91,5 @@ def add_parser(commands: Any) -> None:
 
 def _diff(options: argparse.Namespace) -> int:
     before, after = Report.load(options.before), Report.load(options.after)
-    print(render(before, after))
+    show(render(before, after))
     return 1 if changes(before, after) else 0

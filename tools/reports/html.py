@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from .report import Cell, Report
-from .text import by_op, overall_status, verdict, worst_ulp
+from .text import by_cause, by_op, notes, overall_status, verdict, ways_to_pass, worst_ulp
 
 _WIDTH, _HEIGHT = 300, 110
 _LARGEST_DECADE = 8
@@ -48,6 +48,13 @@ def render(report: Report) -> str:
     return environment.from_string(source).render(
         report=report,
         verdict=verdict(report),
+        notes=notes(report),
+        findings=by_cause(report.findings),
+        ways={
+            title: rows
+            for title, cells in {"All ops": report.cells, **ops}.items()
+            if (rows := ways_to_pass(cells))
+        },
         dtypes=dtypes,
         grid={
             op: [[cell for cell in cells if cell.dtype == dtype] for dtype in dtypes]

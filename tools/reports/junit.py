@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from .report import Cell, Report
-from .text import describe, verdict
+from .text import by_cause, describe, verdict
 
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 """XML cannot hold these, not even escaped, and a target's error message may."""
@@ -20,7 +20,7 @@ def render(report: Report) -> str:
             name=f"{cell.dtype} {cell.semantics}",
         )
         _describe_cell(case, cell, report)
-    problems = report.stale if report.checked else [verdict(report)]
+    problems = report.stale + report.unmet if report.checked else [verdict(report)]
     for number, problem in enumerate(problems, start=1):
         case = ElementTree.SubElement(suite, "testcase", classname="primrefs", name=f"run {number}")
         ElementTree.SubElement(case, "failure", message=problem)
@@ -44,6 +44,7 @@ def _describe_cell(case: ElementTree.Element, cell: Cell, report: Report) -> Non
         and cell.semantics in finding.semantics
         and (finding.reason is None) == (cell.status == "failed")
     ]
+    findings = by_cause(findings)
     if cell.status == "failed":
         failure = ElementTree.SubElement(
             case, "failure", message="; ".join(f.title for f in findings)

@@ -1,15 +1,27 @@
 """What a check found, and its JSON form."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import re
+import sys
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self, get_args
 
 from ..errors import UsageError
-from ..files import read_text
+from ..files import read_document, require_version
 
 FORMAT = "primrefs-check"
 VERSION = 1
+NO_GRADIENT = "no gradient"
+
+REQUIREMENTS = {"gradients": "no_gradient", "coverage": "not_covered"}
+"""What a run can require, and the count in a cell that must then be 0."""
+
+_OPTIONAL = {"no_gradient", "not_run", "judged", "passes", "detail", "regions", "required"}
+"""The keys that a file may lack. They are left out where they are empty."""
+_MEGABYTES = 64
+_BROKEN_TEXT = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+"""Half a surrogate pair, but for those by which Python holds a file name's undecodable bytes."""
 
 
 @dataclass(kw_only=True)
@@ -30,6 +42,14 @@ class Cell:
     """The elements at which each of aten's recorded inexactnesses was met."""
     profile: list[list[float]] = field(default_factory=list)
     """Pairs of an input and the worst error of the value near it."""
+    no_gradient: int = 0
+    """Samples that have a gradient, and for which the target gave only a value."""
+    not_run: int = 0
+    """Those of the samples not covered that were left out because the target kept dying."""
+    judged: dict[str, int] = field(default_factory=dict)
+    """The samples in which each kind of quantity was judged."""
+    passes: dict[str, int] = field(default_factory=dict)
+    """The elements that passed in each way, by "QUANTITY: WAY"."""
 
     @property
     def status(self) -> str:
@@ -56,6 +76,8 @@ class Finding:
     reproducer: str
     reason: str | None = None
     """Why the user's file of known differences accepts it."""
+    detail: str = ""
+    """The whole of an error's message, or the end of what a dying target wrote to stderr."""
 
     @property
     def title(self) -> str:
@@ -86,10 +108,26 @@ class Report:
     edges: list[EdgeAnswer] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
     """Entries of the file of known differences that matched no failure."""
+    regions: list[str] = field(default_factory=list)
+    """Those that the run kept to, if it did not take all."""
+    required: list[str] = field(default_factory=list)
+
+    def total(self, count: str) -> int:
+        return sum(getattr(cell, count) for cell in self.cells)
+
+    @property
+    def unmet(self) -> list[str]:
+        """A line for each requirement that the target falls short of."""
+        lines = []
+        for name, count in REQUIREMENTS.items():
+            ops = dict.fromkeys(cell.op for cell in self.cells if getattr(cell, count))
+            if ops and name in self.required:
+                lines.append(f"the run requires {name}, with gaps in {', '.join(ops)}")
+        return lines
 
     @property
     def checked(self) -> int:
-        return sum(cell.checked for cell in self.cells)
+        return self.total("checked")
 
     @property
     def failures(self) -> list[Finding]:
@@ -98,27 +136,31 @@ class Report:
     @property
     def passed(self) -> bool:
         """A run that checked nothing has not passed."""
-        return self.checked > 0 and not self.failures and not self.stale
+        return self.checked > 0 and not (self.failures or self.stale or self.unmet)
 
     @property
     def heading(self) -> str:
-        return f"{self.target} on {self.device}, torch {self.torch}, seed {self.seed}"
+        only = f", only {', '.join(self.regions)}" if self.regions else ""
+        return f"{self.target} on {self.device}, torch {self.torch}, seed {self.seed}{only}"
 
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": VERSION, "passed": self.passed, **asdict(self)}
-        return json.dumps(document, indent=1, allow_nan=False) + "\n"
+        document = {"format": FORMAT, "version": VERSION, "passed": self.passed, **_keys(self)}
+        return json.dumps(document, indent=1, allow_nan=False, default=_keys) + "\n"
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        text = read_document(path, _MEGABYTES)
         try:
-            document = json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError) as error:
+            document = json.loads(text, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
             raise UsageError(f"{path} is not JSON: {error}") from error
-        if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
+        except TypeError as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
+        except ValueError as error:
+            raise UsageError(f"{path} holds a number with too many digits") from error
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise UsageError(f"{path} is not a report of primrefs check")
-        if (version := document.pop("version", None)) != VERSION:
-            raise UsageError(f"{path} has format version {version!r}; this release reads {VERSION}")
-        document.pop("passed", None)
+        require_version(path, document.get("version"), VERSION)
         try:
             report: Self = _build(cls, document, "the report")
         except TypeError as error:
@@ -126,15 +168,33 @@ class Report:
         return report
 
 
+def _keys(part: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(part).items() if value or key not in _OPTIONAL}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise TypeError("an object has the same key twice")
+    return found
+
+
 def _build(kind: Any, value: Any, where: str) -> Any:
     """`value` as the annotated type `kind`, or a TypeError that says what does not fit."""
     origin, arguments = getattr(kind, "__origin__", kind), get_args(kind)
-    fields = getattr(kind, "__dataclass_fields__", None)
-    allowed: Any = dict if fields else (int, float) if kind is float else origin
-    if not isinstance(value, allowed):
+    parts = fields(kind) if is_dataclass(kind) else ()
+    allowed: Any = dict if parts else (int, float) if kind is float else origin
+    if not isinstance(value, allowed) or isinstance(value, bool):
         raise TypeError(f"{where} has the wrong type")
-    if fields:
-        return kind(**{k: _build(f.type, value[k], k) for k, f in fields.items() if k in value})
+    if isinstance(value, (int, float)) and not abs(value) <= sys.float_info.max:
+        raise TypeError(f"{where} holds a number that is not finite or is too large")
+    if isinstance(value, str) and _BROKEN_TEXT.search(value):
+        raise TypeError(f"{where} is not valid Unicode")
+    for part in parts:
+        if part.name not in value and part.name not in _OPTIONAL:
+            raise TypeError(f"{where} lacks the key {part.name!r}")
+    if parts:
+        present = [part for part in parts if part.name in value]
+        return origin(**{p.name: _build(p.type, value[p.name], p.name) for p in present})
     if origin is list:
         return [_build(arguments[0], item, where) for item in value]
     if origin is dict:

@@ -3,8 +3,19 @@
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from .report import Cell, Finding, Report
+from ..errors import gist
+from .report import NO_GRADIENT, Cell, Finding, Report
+
+_QUANTITIES = {
+    "value": "value",
+    "gradient": "gradient",
+    "tangent": "forward mode",
+    "second": "second order",
+}
+_WORDED = ("error", "crash", "timeout", "state", "mutation", "aliasing", "dtype")
+"""The kinds of finding whose words name their cause. Two wrong numbers may have two causes."""
 
 
 def columns(rows: Sequence[Sequence[object]], numbers: range = range(0)) -> list[str]:
@@ -41,6 +52,55 @@ def worst_ulp(cells: Sequence[Cell], *kinds: str) -> str:
     return f"{max(errors):.3g}" if errors else "-"
 
 
+def by_cause(findings: Sequence[Finding]) -> list[Finding]:
+    """One finding for each cause, to display. Files keep one for each region."""
+    groups: dict[object, list[Finding]] = {}
+    for number, f in enumerate(findings):
+        is_worded = f.kind in _WORDED or f.got == NO_GRADIENT
+        # A message may name its cause only after its first line.
+        words = gist(f.got + (f.detail if f.kind == "error" else ""))
+        cause = (f.op, f.kind, words, f.wanted, f.reason) if is_worded else number
+        groups.setdefault(cause, []).append(f)
+    return [
+        replace(
+            group[0],
+            region=", ".join(f.region for f in group),
+            samples=sum(f.samples for f in group),
+            dtypes=list(dict.fromkeys(dtype for f in group for dtype in f.dtypes)),
+            semantics=list(dict.fromkeys(name for f in group for name in f.semantics)),
+        )
+        for group in groups.values()
+    ]
+
+
+def ways_to_pass(cells: Sequence[Cell]) -> list[tuple[str, str, str, str]]:
+    """Each quantity and way, with its elements and their share of the quantity's."""
+    ways: dict[str, Counter[str]] = {quantity: Counter() for quantity in _QUANTITIES.values()}
+    for cell in cells:
+        for name, elements in cell.passes.items():
+            quantity, _, way = name.partition(": ")
+            ways.setdefault(quantity, Counter())[way] += elements
+    return [
+        (quantity, way, f"{elements:,}", f"{elements / counts.total():.2%}")
+        for quantity, counts in ways.items()
+        for way, elements in (+counts).most_common()
+    ]
+
+
+def notes(report: Report) -> list[str]:
+    """What was judged, and what was not."""
+    judged = sum((Counter(cell.judged) for cell in report.cells), Counter[str]())
+    parts = [f"{name} {judged[kind]:,}" for kind, name in _QUANTITIES.items() if judged[kind]]
+    lines = [f"Samples judged: {', '.join(parts)}."] if parts else []
+    if missing := report.total("no_gradient"):
+        ops = ", ".join(dict.fromkeys(cell.op for cell in report.cells if cell.no_gradient))
+        how = f"no gradient for {count(missing, 'sample')} of {ops}"
+        lines.append(f"The target gave {how if judged['gradient'] else 'no gradient at all'}.")
+    if skipped := report.total("not_run"):
+        lines.append(f"Not run after a crash or a timeout: {count(skipped, 'sample')}.")
+    return lines
+
+
 def describe(finding: Finding) -> list[str]:
     """Its input and both results."""
     scope = f"{count(finding.samples, 'sample')} in {', '.join(finding.dtypes)}"
@@ -54,20 +114,23 @@ def describe(finding: Finding) -> list[str]:
                 [finding.judge, finding.wanted],
             ]
         ),
+        *(f"| {line}".rstrip() for line in finding.detail.splitlines()),
     ]
 
 
 def verdict(report: Report) -> str:
     if not report.checked:
         return "FAILED: nothing was checked, since the target covers none of these ops and dtypes"
-    totals = Counter[str]()
-    for cell in report.cells:
-        totals.update(
-            {"failed": cell.failed, "known": cell.accepted, "not covered": cell.not_covered}
-        )
+    titles = {
+        "failed": "failed",
+        "accepted": "known",
+        "not_covered": "not covered",
+        "no_gradient": "with no gradient",
+    }
+    totals = {title: report.total(name) for name, title in titles.items()}
     parts = [f"{count(report.checked, 'sample')} checked"]
     parts += [f"{number:,} {title}" for title, number in totals.items() if number]
-    parts += [count(len(report.failures), "finding")] * bool(report.failures)
+    parts += [count(len(by_cause(report.failures)), "finding")] * bool(report.failures)
     parts += [f"{len(report.stale)} stale in the known differences"] * bool(report.stale)
     return f"{'PASSED' if report.passed else 'FAILED'}: {', '.join(parts)}"
 
@@ -75,12 +138,18 @@ def verdict(report: Report) -> str:
 def render(report: Report, reproducers: int = 10) -> str:
     """Reproducers are printed for the first few findings. The files hold them all."""
     lines = [f"primrefs check: {report.heading}", ""]
-    for number, finding in enumerate(report.failures):
+    failures = by_cause(report.failures)
+    for number, finding in enumerate(failures):
         lines += [finding.title, *(f"  {line}" for line in describe(finding)), ""]
         if number < reproducers and len(finding.reproducer) < 2000:
             lines += [textwrap.indent(finding.reproducer, "    "), ""]
-    if len(report.failures) > reproducers:
+    if len(failures) > reproducers or any(len(f.reproducer) >= 2000 for f in failures):
         lines += ["--json and --html give a reproducer for every finding.", ""]
+    if ways := ways_to_pass(report.cells):
+        lines += [
+            *columns([("quantity", "passed as", "elements", "share"), *ways], range(2, 4)),
+            "",
+        ]
 
     rows: list[list[object]] = [
         ["op", "checked", "failed", "not covered", "value ULP", "gradient ULP", "result"]
@@ -91,4 +160,5 @@ def render(report: Report, reproducers: int = 10) -> str:
         ]
         errors = [worst_ulp(cells, "value"), worst_ulp(cells, "gradient", "tangent")]
         rows.append([op, *counts, *errors, overall_status(cells)])
-    return "\n".join([*lines, *columns(rows, range(1, 6)), "", *report.stale, verdict(report)])
+    ending = [*notes(report), *report.stale, *report.unmet, verdict(report)]
+    return "\n".join([*lines, *columns(rows, range(1, 6)), "", *ending])

@@ -10,38 +10,42 @@ from typing import Any
 
 import torch
 
-from ....refs.compat.missing_api import uses_private_api
+from ...compat.overloads import TORCH_TABLE_SOURCE, is_overload, torch_table
 from ...errors import UsageError, one_line, unknown
-from .eager import Aten, Decomps, Refs, TableTarget, Target
-from .traced import Compiled, Exported, OnnxRuntime, TracedTarget
+from .base import Target, Traits
+from .compilers import Compiled, Exported, OnnxRuntime
+from .eager import Aten, Decomps, Refs, TableTarget
+from .traced import Wrapped
+
+PLAIN_TARGETS: dict[str, Callable[[], Target]] = {
+    "refs": Refs,
+    "decomps": Decomps,
+    "aten": Aten,
+    "torch-decomps": lambda: TableTarget(
+        Traits("torch-decomps", is_plain=True), torch_table(), [TORCH_TABLE_SOURCE]
+    ),
+}
+"""Eager code of torch's or ours, which the checker loads into its own process."""
 
 TARGET_FORMS = (
-    *("refs", "decomps", "aten", "torch-decomps", "compile:BACKEND", "export", "export:primrefs"),
+    *PLAIN_TARGETS,
+    *("compile:BACKEND", "export", "export:primrefs"),
     *("onnxruntime", "onnxruntime:primrefs", "FILE.py:NAME", "MODULE:NAME"),
 )
 
 
-@uses_private_api
 def load_target(target: object) -> Target:
     """Takes a name as on the command line, or the dict or callable itself."""
     if isinstance(target, Target):
         return target
     if not isinstance(target, str):
         name = getattr(target, "__name__", "table")
-        defined = "table" if isinstance(target, Mapping) else "backend"
-        return _users_target(
-            name, target, [f"# Define `{defined}` as the target that was checked."]
-        )
+        note = f"# Define `{variable_for(target)}` as the target that was checked."
+        return _users_target(name, target, [note])
 
-    simple: dict[str, Callable[[], Target]] = {"refs": Refs, "decomps": Decomps, "aten": Aten}
     kind, _, rest = target.rpartition(":")
-    if target in simple:
-        return simple[target]()
-    if target == "torch-decomps":
-        table = importlib.import_module("torch._decomp").decomposition_table
-        return TableTarget(
-            target, table, ["from torch._decomp import decomposition_table as table"]
-        )
+    if target in PLAIN_TARGETS:
+        return PLAIN_TARGETS[target]()
     if target in ("export", "export:primrefs"):
         return Exported(target, ours=bool(kind))
     if target in ("onnxruntime", "onnxruntime:primrefs"):
@@ -55,6 +59,11 @@ def load_target(target: object) -> Target:
     if not kind or not rest:
         raise UsageError(unknown("target", target, TARGET_FORMS))
     return _load_by_name(target, kind, rest)
+
+
+def variable_for(thing: object) -> str:
+    """What a reproducer calls a user's target."""
+    return "table" if isinstance(thing, Mapping) else "backend"
 
 
 def _load_by_name(target: str, place: str, name: str) -> Target:
@@ -73,7 +82,7 @@ def _load_by_name(target: str, place: str, name: str) -> Target:
         public = [key for key in names if not key.startswith("_")]
         raise UsageError(f"in {place}: " + unknown("name", name, public))
 
-    defined = "table" if isinstance(names[name], Mapping) else "backend"
+    defined = variable_for(names[name])
     if is_file:
         loader = [
             "import runpy, sys",
@@ -86,23 +95,19 @@ def _load_by_name(target: str, place: str, name: str) -> Target:
 
 
 def _users_target(name: str, thing: Any, loader: Sequence[str]) -> Target:
-    target: Target
     if isinstance(thing, Mapping):
         # torch.export's table is a dict whose own storage is empty.
         table = dict(thing.items())
         for key, value in table.items():
-            if not isinstance(key, torch._ops.OperatorBase) or not callable(value):
+            if not is_overload(key) or not callable(value):
                 raise UsageError(
                     f"{name} must map overloads such as torch.ops.aten.clamp.default to callables, "
                     f"but maps {key!r} to a {type(value).__name__}"
                 )
-        target = TableTarget(name, table, loader)
-    elif callable(thing):
-        target = TracedTarget(name, thing, loader)
-    else:
-        raise UsageError(
-            f"{name} is a {type(thing).__name__}; a target is a dict from aten overloads to "
-            "callables, or a callable that takes a function and its example inputs"
-        )
-    target.is_reentrant = False
-    return target
+        return TableTarget(Traits(name, is_reentrant=False), table, loader)
+    if callable(thing):
+        return Wrapped(name, thing, loader)
+    raise UsageError(
+        f"{name} is a {type(thing).__name__}; a target is a dict from aten overloads to "
+        "callables, or a callable that takes a function and its example inputs"
+    )

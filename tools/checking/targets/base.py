@@ -1,0 +1,73 @@
+"""What every target provides. A new one is a subclass, and a name in `loading.py`."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ....opinfos.oracles.cases import Arguments
+from ....opinfos.spec import OpSpec
+from ..evaluation import Depth, Outcome, Request
+from ..judging import Standard
+from ..source import Snippet
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that the checker knows of a target, which may live in another process."""
+
+    name: str
+    is_ours: bool = False
+    """Whether it is checked on every op and under both presets by default."""
+    standard: Standard | None = None
+    """What it is held to, if that is not aten's answer under `aten` and the exact one otherwise."""
+    promises_derivatives: bool = False
+    """Whether it must deliver all that its `depth` says. If not, only trying can tell."""
+    batches: bool = False
+    """Whether it takes many samples in one call, since each call is a slow compile."""
+    is_plain: bool = False
+    """Whether it is torch's or our own eager code, which needs no worker."""
+    is_reentrant: bool = True
+    """Whether several processes may each load it and run at once."""
+    has_strides: bool = True
+    """Whether its results have strides at all, to be held to aten's."""
+
+    def standard_under(self, semantics: str) -> Standard:
+        if semantics == "stable" and self.standard is not Standard.REFERENCE:
+            return Standard.EXACT
+        return self.standard or Standard.BACKEND
+
+
+class Target(ABC):
+    traits: Traits
+
+    def depth(self, spec: OpSpec, request: Request) -> Depth:
+        """The derivatives that it is asked for."""
+        return Depth.GRADIENT
+
+    def lacks(self, error: BaseException) -> bool:
+        """Whether this error says that the target has no such op or dtype."""
+        return isinstance(error, NotImplementedError) and not self.traits.is_ours
+
+    @abstractmethod
+    def run(
+        self, spec: OpSpec, requests: Sequence[Request], depths: Sequence[Depth], semantics: str
+    ) -> Sequence[Outcome | None]:
+        """An outcome for each request, or None where the target lacks the op. It may raise."""
+
+    @abstractmethod
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
+        """Lines that define `run`, which takes the call's tensors and does what the target does."""
+
+
+def takes_semantics(spec: OpSpec) -> bool:
+    return inspect.isfunction(spec.op) and "semantics" in inspect.signature(spec.op).parameters
+
+
+def import_op(spec: OpSpec) -> tuple[str, str]:
+    """An import line, and the name that it gives to the op under test."""
+    module = getattr(spec.op, "__module__", None) or "torch"
+    if module.startswith("primrefs.refs"):
+        return "from primrefs import refs", f"refs.{spec.op.__name__}"
+    name = getattr(spec.op, "__name__", spec.name)
+    return f"from {module} import {name}", name
