@@ -1,5 +1,6 @@
 """The data that says what an op does where its formula is silent."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -36,7 +37,8 @@ class Edge:
     value: Rule = None
     gradient: tuple[Rule, ...] | None = None
     """One rule for each operand."""
-    second: Mapping[tuple[int, int], Rule] = field(default_factory=dict)
+    second: Mapping[tuple[int, int], Rule] | float = field(default_factory=dict)
+    """By pair of operands, or one constant for all. Constant, finite gradients imply 0."""
     convention: Literal["gradient", "value"] | None = None
     """From where on `ATEN` follows the installed torch instead: the gradient, or the value too."""
     dtype: torch.dtype = torch.float32
@@ -54,6 +56,15 @@ class Edge:
 
     def gradient_rule(self, operand: int) -> Rule:
         return None if self.gradient is None else self.gradient[operand]
+
+    def second_rule(self, first: int, other: int) -> Rule:
+        if not isinstance(self.second, Mapping):
+            return self.second
+        rules = [self.gradient_rule(first), self.gradient_rule(other)]
+        flat = all(isinstance(rule, (int, float)) and math.isfinite(rule) for rule in rules)
+        return self.second.get(
+            (first, other), None if self.gradient is None else 0 if flat else ANY
+        )
 
 
 def apply_rule(rule: float | Callable[..., Tensor], *operands: Tensor) -> Tensor:

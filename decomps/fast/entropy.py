@@ -1,4 +1,4 @@
-"""xlogy, xlog1py and entr."""
+"""xlogy, xlog1py and entr. An upstream of 0 passes 0, even where the slope is infinite."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .steps import Steps
 def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Traced:
     def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
         unbounded, vanishes = y == math.inf, x == 0
-        ignored = all_of(vanishes, any_of(y <= pole, unbounded))
+        ignored = any_of(upstream == 0, all_of(vanishes, any_of(y <= pole, unbounded)))
         by_y = upstream * x / (y - pole if pole else y)
         return [
             where(ignored, 0, upstream * logarithm(y)),
@@ -37,5 +37,7 @@ def _xlog1py(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
 
 @compiled(entr)
 def _entr(steps: Steps, call: Call, x: Tensor) -> Traced:
-    value = where(x < 0, -math.inf, where(x == 0, 0, -(x * log(x))))
-    return Traced(value, lambda upstream, x: [where(x <= 0, 0, upstream * (-log(x) - 1))])
+    def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
+        return [where(any_of(upstream == 0, x <= 0), 0, upstream * (-log(x) - 1))]
+
+    return Traced(where(x < 0, -math.inf, where(x == 0, 0, -(x * log(x)))), backward)

@@ -1,4 +1,4 @@
-"""pow."""
+"""pow. An upstream of 0 passes 0, even where the slope is infinite."""
 
 import functools
 import math
@@ -73,7 +73,7 @@ def _gradient_by_products(
     if exponent % 1:
         slope = where(signbit(x), -slope, slope)
     flat = x == 0 if exponent > 0 else prims.abs(x) == math.inf
-    return where(flat, 0, upstream * slope)
+    return where(any_of(upstream == 0, flat), 0, upstream * slope)
 
 
 def _in_primitives(call: Call, x: Tensor, y: Tensor) -> Tensor:
@@ -101,6 +101,6 @@ def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Te
     lost = any_of(y == 1, size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
     slope = y * where(lost, extreme, value / x)
     return [
-        where(any_of(y == 0, all_of(flat, y != 1)), 0, upstream * slope),
-        where(flat, 0, upstream * (value * logarithm)),
+        where(any_of(upstream == 0, y == 0, all_of(flat, y != 1)), 0, upstream * slope),
+        where(any_of(upstream == 0, flat), 0, upstream * (value * logarithm)),
     ]

@@ -174,6 +174,7 @@ def _tie(
         "torch 2.14 gives an input on its bound half, or none if the bound is a number.",
         value=lambda x, low, high: torch.where(x < low, low, torch.where(x > high, high, x)),
         gradient=(_returned(0), _returned(1), _returned(2)),
+        second=0,
         convention="gradient",
         cure=cure,
         harms=(0, 1, 2),

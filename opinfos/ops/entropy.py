@@ -95,6 +95,7 @@ def _times_log(
                 "The value is infinite, and so are the gradients.",
                 value=lambda x, y: x * -inf,
                 gradient=(-inf, slope_in_y),
+                second={(0, 0): 0},
                 cure=f"keep y above {pole}, as with refs.clamp_min",
                 harms=(0, 1),
             ),
@@ -105,6 +106,7 @@ def _times_log(
                 "The value is infinite. The gradients are their limits, and 0 for an infinite y.",
                 value=lambda x, y: x * logarithm(y),
                 gradient=(lambda x, y: logarithm(y), slope_in_y),
+                second={(0, 0): 0, (0, 1): lambda x, y: slope_in_y(torch.ones_like(x), y)},
             ),
         ],
         known=[
@@ -166,6 +168,7 @@ _ENTR = OpSpec(
             "Value and gradient are their limits.",
             value=-inf,
             gradient=(-inf,),
+            second=0,
         ),
     ],
     known=[HALF_PRECISION_BACKWARD],

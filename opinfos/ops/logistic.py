@@ -154,6 +154,7 @@ _SOFTPLUS = OpSpec(
             "Value and gradient are their limits, as they are for an infinite beta.",
             value=lambda x, beta, threshold: torch.where(x * beta > 0, x, 0 * beta.sign()),
             gradient=(lambda x, beta, threshold: (x * beta > 0).double(),),
+            second=0,
         ),
     ],
     known=[

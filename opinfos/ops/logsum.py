@@ -102,6 +102,7 @@ def _row_edges(name: str, spoilt_by_offset: Callable[[Tensor], Tensor]) -> list[
             "The value is inf, and the +inf share the gradient. torch's gradient is NaN.",
             value=inf,
             gradient=(lambda rows: (rows == inf) / (rows == inf).double().sum(-1, keepdim=True),),
+            second=0,
             cure=cure,
             harms=(0,),
         ),
@@ -351,6 +352,7 @@ def _pair(name: str, formula: Callable[[Any, Any], Any], dtypes: tuple[torch.dty
                 "The larger operand is returned, and gets the gradient.",
                 value=lambda a, b: torch.maximum(a, b) + 0.0,
                 gradient=(lambda a, b: (a > b).double(), lambda a, b: (b > a).double()),
+                second=0,
             ),
         ],
         known=[

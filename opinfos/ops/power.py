@@ -61,8 +61,7 @@ def _scale(at: Situation) -> Scale:
         floor = floor + (at.value.abs() + at.tiny) / size
     amplification = (1 + logarithm * (1 + y.abs())).clamp(max=2000) if in_x else torch.ones_like(x)
     largest_log = torch.maximum(size.log() * y, size.log() * (y - in_x)) + logarithm.log1p() * in_y
-    unreliable = (largest_log > math.log(4) - math.log(at.tiny)) | (size < at.tiny)
-    return Scale(floor, amplification.where(~unreliable, inf))
+    return Scale(floor, amplification, overflows=largest_log > math.log(3.99) - math.log(at.tiny))
 
 
 def _is_odd(y: Tensor) -> Tensor:
@@ -87,7 +86,13 @@ def _infinite_slope_in_x(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _zero_base(
-    name: str, applies: Any, y: float, says: str, slope: float, curve: Any, cure: str | None = None
+    name: str,
+    applies: Any,
+    y: float,
+    says: str,
+    slope: float,
+    curve: float,
+    cure: str | None = None,
 ) -> Edge:
     return Edge(
         name,
@@ -122,7 +127,15 @@ _EDGES = [
         value=1,
         gradient=(0, 0),
     ),
-    Edge("any other NaN operand", any_nan, ([nan], [2]), "The value is NaN.", nan, (ANY, ANY)),
+    Edge(
+        "any other NaN operand",
+        any_nan,
+        ([nan], [2]),
+        "The value is NaN, and so are the gradients, but for the slope 1 of a first power.",
+        value=nan,
+        gradient=(lambda x, y: torch.where(y == 1, 1, nan), nan),
+        second={(0, 1): nan, (1, 1): nan},
+    ),
     Edge(
         "the base is negative and the exponent not whole",
         lambda x, y: (x < 0) & x.isfinite() & (y != y.floor()),
@@ -130,6 +143,7 @@ _EDGES = [
         "The value is NaN, and so are the gradients.",
         value=nan,
         gradient=(nan, nan),
+        second=nan,
     ),
     _zero_base(
         "the base is 0 and the exponent between 0 and 1",
@@ -137,7 +151,7 @@ _EDGES = [
         0.5,
         "The value is 0. Its slope is infinite, so the gradient is 0.",
         slope=0,
-        curve=ANY,
+        curve=0,
         cure=_CURE,
     ),
     _zero_base("the base is 0 and the exponent 1", lambda y: y == 1, 1, "The slope is 1.", 1, 0),
@@ -159,6 +173,7 @@ _EDGES = [
         "The value is infinite, and the gradients are their infinite limits.",
         value=lambda x, y: inf * _sign(x, y),
         gradient=(_infinite_slope_in_x, lambda x, y: -inf * _sign(x, y)),
+        second={(0, 0): lambda x, y: inf * _sign(x, y), (1, 1): lambda x, y: inf * _sign(x, y)},
         cure="keep the base away from 0, as with refs.clamp_min",
         harms=(0, 1),
     ),
@@ -169,6 +184,7 @@ _EDGES = [
         "The value is infinite, and the gradients are their limits.",
         value=lambda x, y: inf * _sign(x, y),
         gradient=(_infinite_slope_in_x, lambda x, y: inf * _sign(x, y) * (x.abs() - 1).sign()),
+        second={(1, 1): lambda x, y: inf * _sign(x, y)},
     ),
     Edge(
         "the base is negative and the exponent whole",

@@ -27,6 +27,8 @@ class Scale:
     """A result smaller than this comes from cancellation, and has the ULP of this."""
     amplification: Tensor | float = 1.0
     """How many ULP of the result one rounding of an intermediate is worth."""
+    overflows: Tensor | bool = False
+    """Where an intermediate overflows, so that an elementwise result may be infinite."""
 
 
 @dataclass(frozen=True)

@@ -66,14 +66,16 @@ class Expected:
     weight: Tensor
     """The size of the cotangent or tangent that the answer was multiplied by."""
     indeterminate: Tensor
-    """Where a weight of 0 meets a slope that is not finite, so that a plain product is NaN."""
+    """Where a step multiplies 0 by something that is not finite, and so may give NaN."""
+    overflows: Tensor
+    """Where a step may leave the dtype's range although the answer does not, and so give inf."""
     dtype: torch.dtype
 
     @classmethod
     def exactly(cls, value: Tensor, dtype: torch.dtype) -> Self:
         zeros = torch.zeros(value.shape, dtype=torch.float64)
-        nowhere = zeros != 0
-        return cls(value, zeros, zeros, ~nowhere, nowhere, nowhere, zeros + 1, nowhere, dtype)
+        masks = dict.fromkeys(("convention", "raised", "indeterminate", "overflows"), zeros != 0)
+        return cls(value, zeros, zeros, zeros == 0, weight=zeros + 1, dtype=dtype, **masks)
 
     @classmethod
     def near(
@@ -147,6 +149,7 @@ class Expected:
             remainder=torch.where(where, 0.0, self.remainder),
             stated=self.stated | where,
             raised=self.raised & ~where,
+            overflows=self.overflows & ~where,
         )
 
     def with_unit(self, where: Tensor, unit: Tensor) -> Self:
@@ -163,6 +166,12 @@ class Expected:
 
     def only(self, where: Tensor) -> Self:
         return replace(self, stated=self.stated & where, raised=self.raised & where)
+
+    def rough(self, where: Tensor) -> Self:
+        """Where a step that is not finite may spoil a derivative. No wrong number passes there."""
+        return replace(
+            self, indeterminate=self.indeterminate | where, overflows=self.overflows | where
+        )
 
     def by_convention(self, where: Tensor) -> Self:
         return replace(self, convention=self.convention | where)
@@ -186,7 +195,7 @@ class Expected:
             unit=unit,
             remainder=remainder.nan_to_num(0, 0, 0),
             weight=self.weight * size,
-            indeterminate=self.indeterminate | (zero & ~bounded),
+            indeterminate=self.indeterminate | (zero & (self.overflows | ~bounded)),
         )
 
     def summed_to(self, shape: torch.Size) -> Self:
@@ -205,5 +214,7 @@ class Expected:
             convention=self.convention.sum_to_size(shape) > 0,
             raised=self.raised.sum_to_size(shape) > 0,
             weight=self.weight.sum_to_size(shape),
-            indeterminate=self.indeterminate.sum_to_size(shape) > 0,
+            # Two infinite terms can have opposite signs.
+            indeterminate=(self.indeterminate | self.overflows).sum_to_size(shape) > 0,
+            overflows=self.overflows.sum_to_size(shape) > 0,
         )

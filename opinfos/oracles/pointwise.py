@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from ..edges import ANY, Edge
+from ..edges import Edge
 from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
 from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
 from .expected import VALUE, Expected, Quantity, widest
@@ -160,6 +160,7 @@ class PointwiseCase(Case):
             return {VALUE: self._solve_integers()}
         partials = self._partials()
         answers = {VALUE: partials[()]}
+        rough = self._rough(partials, order=1)
         for i in self.differentiable:
             slope = partials[(i,)]
             slope = replace(slope, dtype=self.coarsest_dtype(Quantity("gradient", (i,))))
@@ -167,12 +168,11 @@ class PointwiseCase(Case):
             if not self.call.args[i].is_complex():
                 gradient = replace(gradient, value=gradient.value.real)
             answers[Quantity("gradient", (i,))] = gradient.summed_to(self.call.args[i].shape)
-            smooth = self._smooth(partials, order=1)
-            answers[Quantity("tangent", (i,))] = slope.only(smooth).times(self.tangent(i))
+            answers[Quantity("tangent", (i,))] = slope.rough(rough).times(self.tangent(i))
         if not self.dtype.is_complex and self.oracle.order > 1:
-            smooth = self._smooth(partials, order=2)
+            rough = self._rough(partials, order=2)
             for i, j in itertools.product(self.differentiable, repeat=2):
-                second = partials[tuple(sorted((i, j)))].only(smooth)
+                second = partials[tuple(sorted((i, j)))].rough(rough)
                 second = second.times(self.cotangent).times(self.tangent(i))
                 answers[Quantity("second", (i, j))] = second.summed_to(self.call.args[j].shape)
         return answers
@@ -217,7 +217,8 @@ class PointwiseCase(Case):
             tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).smallest_normal
             at = Situation(quantity, rounded.value, exact[()].value, slopes, arguments, tiny)
             scale = self.oracle.scale(at)
-            partials[by] = Expected.near(rounded, dtype, scale.floor, scale.amplification)
+            near = Expected.near(rounded, dtype, scale.floor, scale.amplification)
+            partials[by] = replace(near, overflows=near.overflows | scale.overflows)
             if self.dtype.is_complex:
                 partials[by] = partials[by].only(torch.stack(list(self.operands)).isfinite().all(0))
         return self._with_edges(partials, arguments)
@@ -236,7 +237,7 @@ class PointwiseCase(Case):
                 continue
             for by, expected in partials.items():
                 if len(by) == 2:
-                    rule = edge.second.get((by[0], by[1]), None if edge.gradient is None else ANY)
+                    rule = edge.second_rule(*by)
                 else:
                     rule = edge.gradient_rule(by[0]) if by else edge.value
                 expected = with_rule(expected, where, rule, arguments, is_value=not by)
@@ -245,8 +246,8 @@ class PointwiseCase(Case):
                 partials[by] = expected
         return partials
 
-    def _smooth(self, partials: dict[tuple[int, ...], Expected], order: int) -> Tensor:
-        """Where the operands are finite and normal, and no partial up to `order` overflows."""
+    def _rough(self, partials: dict[tuple[int, ...], Expected], order: int) -> Tensor:
+        """Where an operand is subnormal or not finite, or a partial up to `order` overflows."""
         limits = torch.finfo(self.dtype)
         smooth = torch.ones(self.shape, dtype=torch.bool)
         for position, x in enumerate(self.operands):
@@ -255,7 +256,7 @@ class PointwiseCase(Case):
         for by, partial in partials.items():
             if len(by) <= order:
                 smooth &= ~partial.stated | (partial.value.abs() <= limits.max)
-        return smooth
+        return ~smooth
 
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         mask = torch.as_tensor(points).expand(self.shape)

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from ..edges import ANY, Edge
+from ..edges import ANY, Edge, Rule
 from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
 from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
 from .expected import VALUE, Expected, Quantity, ulp, widest
@@ -185,19 +185,30 @@ class RowwiseCase(Case):
             unclaimed = unclaimed & ~where
             if not where.any():
                 continue
-            beyond_first = None if edge.gradient is None else ANY
+            slope = edge.gradient_rule(0)
+            rules = {
+                VALUE: edge.value,
+                GRADIENT: slope,
+                TANGENT: self._along_tangent(slope, scopes),
+                SECOND: edge.second_rule(0, 0),
+            }
             for quantity, answer in answers.items():
                 mask, rows = where, self.rows
                 if quantity in (GRADIENT, SECOND):
                     mask, rows = where[row_numbers, picked, None], scopes[row_numbers, picked]
-                rules = {VALUE: edge.value, GRADIENT: edge.gradient_rule(0)}
                 mask = mask.expand(answer.value.shape)
-                rule = rules.get(quantity, beyond_first)
+                rule = rules[quantity]
                 answer = with_rule(answer, mask, rule, [rows], is_value=not callable(rule))
                 if edge.convention == "value" or (edge.convention and quantity != VALUE):
                     answer = answer.by_convention(mask)
                 answers[quantity] = answer
         return answers
+
+    def _along_tangent(self, slope: Rule, scopes: Tensor) -> Rule:
+        """From an edge's rule for the gradient to its rule for forward mode."""
+        if callable(slope):
+            return lambda rows: (slope(scopes) * self.tangent_rows[:, None, :]).sum(-1)
+        return slope if slope in (None, 0) else ANY
 
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         marked = self.oracle.rows(torch.as_tensor(points).expand(self.operands[0].shape), self.dims)

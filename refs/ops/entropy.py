@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import prims
 from ..core import TensorOrNumber, elementwise
-from ..prims import all_of, any_of, log, log1p, where
+from ..prims import all_of, any_of, frozen, log, log1p, where
 
 
 @elementwise(aten=("xlogy", "special_xlogy"), integers_to_float=True, inplace=True)
@@ -46,4 +46,6 @@ def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole
 def careful_log1p(y: Tensor) -> Tensor:
     """aten's vectorized `log1p` is inexact for subnormals, which a large factor would expose."""
     subnormal = all_of(y != 0, prims.abs(y) < torch.finfo(y.dtype).smallest_normal)
-    return where(subnormal, y, log1p(y))
+    # Selecting y itself there would lose the second derivative.
+    logarithm = log1p(y)
+    return logarithm - frozen(where(subnormal, logarithm - y, 0))

@@ -39,7 +39,8 @@ def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     has_leader = rest < 0.5
     excess = where(has_leader, rest * exp(level - peak), rest + (exp(peak - level) - 1))
     # At a level of +inf, `rest` counts the other +inf. `floor` makes constants of these limits.
-    limit = where(maximum == math.inf, maximum / (floor(rest) + 1), floor(maximum))
+    # Unless the count is frozen, forward mode multiplies its tangent of 0 by that +inf.
+    limit = where(maximum == math.inf, maximum / (frozen(floor(rest)) + 1), floor(maximum))
     return where(finite, where(has_leader, peak, level) + log1p(excess), limit)
 
 

@@ -6,10 +6,14 @@ from fractions import Fraction
 
 import pytest
 import torch
+from support import inf
 
+from primrefs import refs
+from primrefs.decomps.fast.route import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.expected import VALUE, Expected
 from primrefs.opinfos.oracles.multiprecision import Rounded
+from primrefs.opinfos.spec import build_args
 from primrefs.tools.checking.evaluation import Depth, Request, evaluate
 from primrefs.tools.checking.judging import Judge, Standard
 
@@ -154,3 +158,27 @@ def test_a_float64_answer_is_scaled_without_a_rounding():
     ):
         lost = (Fraction(slope) * Fraction(factor) - Fraction(value)) / Fraction(math.ulp(value))
         assert remainder == pytest.approx(float(lost), abs=1e-9) != 0
+
+
+@pytest.mark.parametrize("preset", [refs.STABLE, refs.ATEN], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("xlogy", ([1, inf, 1], [0, 2, inf])),
+        ("xlog1py", ([1, inf, 1], [-1, 2, inf])),
+        ("entr", ([inf],)),
+        ("pow", ([0, inf, 2, -2], [-1, 2, inf, 0.5])),
+        ("pow", ([0], -0.5)),
+        ("pow", ([inf], 2.5)),
+        ("pow", (2, [inf])),
+    ],
+    ids=repr,
+)
+def test_a_closed_form_passes_a_zero_upstream_at_an_infinite_slope(name, args, dtype, preset):
+    args = build_args(args, dtype)
+    operands = [x.requires_grad_() for x in args if torch.is_tensor(x)]
+    with Compiled().taken():
+        result = getattr(refs, name)(*args, semantics=preset)
+    for gradient in torch.autograd.grad(result, operands, torch.zeros_like(result)):
+        assert gradient.tolist() == [0] * len(result)

@@ -1,6 +1,7 @@
 """Holding each element of one quantity to the exact answer and to aten's."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -66,10 +67,10 @@ class Comparison:
         """Where each allowance lets an element pass. The first that does is counted."""
 
     def run(self) -> None:
-        self._record_errors()
         kernel = None if self.aten is None else self.aten.results.get(self.quantity)
-        if self.expected.indeterminate.any():
-            self._allow_indeterminate(kernel)
+        if self.wrong.any():
+            self._allow_lost_steps(kernel)
+        self._record_errors()
         if kernel is None:
             if self.standard is not Standard.KERNEL:
                 self._report(self.wrong, None, self.error, self.bound)
@@ -81,12 +82,18 @@ class Comparison:
             self._as_reference(kernel)
         self._count_passes()
 
-    def _allow_indeterminate(self, kernel: Tensor | None) -> None:
-        """A zero upstream at an infinite slope may give NaN, but only where aten's does."""
+    def _allow_lost_steps(self, kernel: Tensor | None) -> None:
+        """A step that is not finite may spoil a derivative, but make NaN only where aten's does."""
         lost = self.wrong & self.expected.indeterminate & self.got.isnan()
-        shared = lost if kernel is None else lost & (kernel.isnan().cpu() | self._at_nan())
-        self.ways.append((Way.INDETERMINATE, shared))
-        self.wrong = self.wrong & ~shared
+        allowed = self.wrong & self.expected.overflows & self.got.isinf()
+        if kernel is None:
+            allowed |= lost
+        else:
+            like_aten = lost & kernel.isnan().cpu()
+            self.ways.append((Way.NAN_LIKE_ATEN, like_aten))
+            allowed |= like_aten | (lost & self._at_nan())
+        self.ways.append((Way.LOST_STEP, allowed))
+        self.wrong = self.wrong & ~allowed
         if self.standard in (Standard.REFERENCE, Standard.DIFFERENTIAL):
             for known, covered in self._known(by="ref"):
                 self.wrong = self.wrong & ~self._excuse(known, self.wrong & lost & covered)
@@ -152,23 +159,27 @@ class Comparison:
         self.ways += [(Way.SILENT_ATEN, where & silent), (Way.ATEN, where)]
 
     def _count_passes(self) -> None:
-        expected, left = self.expected, ~self.failed
-        for way, where in [
-            (Way.EXACT, self.right & expected.unit.isfinite()),
-            (Way.NOT_NAN, self.right),
-            (Way.RAISED, expected.raised),
-            *self.ways,
-            (Way.CONVENTION, expected.convention & (not self.stable)),
-            (Way.SILENT, left),
-        ]:
+        left = ~self.failed
+        for way, where in self._every_way():
             if count := int((left & where).sum()):
                 self.verdict.passes[pass_name(self.quantity.kind, way)] += count
                 left = left & ~where
-                if not left.any():
-                    return
+            if not left.any():
+                return
+
+    def _every_way(self) -> Iterator[tuple[str, Tensor]]:
+        yield Way.EXACT, self.right & self.expected.unit.isfinite()
+        yield Way.NOT_NAN, self.right
+        yield Way.RAISED, self.expected.raised
+        yield from self.ways
+        yield Way.CONVENTION, self.expected.convention & (not self.stable)
+        exact = self.case.expected[VALUE]
+        at_nan = self.case.by_point(exact.stated & exact.value.isnan())
+        yield Way.AT_NAN, self.case.touched(at_nan, self.quantity)
+        yield Way.SILENT, ~self.speaks
 
     def _record_errors(self) -> None:
-        errors = self.error.where(self.speaks & self.error.isfinite(), 0.0)
+        errors = self.error.where((self.right | self.wrong) & self.error.isfinite(), 0.0)
         worst, kind = self.verdict.worst, self.quantity.kind
         worst[kind] = max(worst.get(kind, 0.0), errors.max().item())
         if self.is_value:

@@ -19,16 +19,17 @@ class Way(StrEnum):
     NEARLY_EXACT = "within aten's own error and 2 ULP of the bound"
     ATEN = "held to aten's answer"
     SILENT_ATEN = "the oracle silent, held to aten's answer"
+    NAN_LIKE_ATEN = "NaN like aten's, for a zero upstream at a slope that is not finite"
     NOT_NAN = "only held not to be NaN"
-    AT_NAN = "a gradient at a NaN value"
+    AT_NAN = "a derivative at a NaN value"
     NOT_FINITE = "not finite, like aten's gradient"
-    INDETERMINATE = "NaN for a zero upstream at a slope that is not finite"
+    LOST_STEP = "not finite, where a step of it is not"
     CONVENTION = "left to torch's convention"
     SILENT = "the oracle silent"
     RAISED = "the oracle raised"
 
 
-HELD = frozenset({Way.EXACT, Way.NEARLY_EXACT, Way.ATEN, Way.SILENT_ATEN})
+HELD = frozenset({Way.EXACT, Way.NEARLY_EXACT, Way.ATEN, Way.SILENT_ATEN, Way.NAN_LIKE_ATEN})
 """The ways that hold an element to a number."""
 
 
