@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ...refs.core import Call
-from ...refs.ops.clamp import CORNERS, Side, clamp, clamp_max, clamp_min, hardtanh, sides
+from ...refs.ops.clamp import (
+    CORNERS,
+    Side,
+    clamp,
+    clamp_max,
+    clamp_min,
+    hardtanh,
+    has_unrounded_corners,
+    sides,
+)
 from ...refs.prims import any_of, isnan, where
 from .route import Traced, compiled
 from .steps import Steps
@@ -17,7 +26,7 @@ def _clamp(steps: Steps, call: Call, x: Tensor, *bounds: Tensor | None) -> Trace
     return _clamped(call, sides(call), x, [bound for bound in bounds if bound is not None])
 
 
-@compiled(hardtanh)
+@compiled(hardtanh, accepts=lambda call: not has_unrounded_corners(call))
 def _hardtanh(steps: Steps, call: Call, x: Tensor, *numbers: float) -> Traced:
     limits = [call.constant(number) for number in numbers]
     value, backward = _clamped(call, CORNERS, x, limits)

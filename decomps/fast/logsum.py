@@ -9,7 +9,7 @@ from ...refs.core import Call
 from ...refs.ops.logsum import logaddexp, logaddexp2, logsumexp
 from ...refs.prims import all_of, log1p, where
 from .route import Traced, compiled
-from .rows import excess, gaps, has_rows
+from .rows import excess, gaps, has_rows, showing_overflow
 from .steps import Steps
 
 
@@ -25,13 +25,17 @@ def _logsumexp(steps: Steps, call: Call, x: Tensor, dims: list[int]) -> Traced:
             top = steps.amax(x, dims)
             terms = steps.stored(steps.exp(gaps(x, top), may_cancel=False))
             total = steps.sum(terms, dims)
-        return [terms * where(top == -math.inf, 0, upstream / total)]
+        return [showing_overflow(call, x, terms * where(top == -math.inf, 0, upstream / total))]
 
     return Traced(maximum + log1p(rest), backward)
 
 
 def _add_in_log_space(
-    a: Tensor, b: Tensor, exp: Callable[[Tensor], Tensor], log1p: Callable[[Tensor], Tensor]
+    call: Call,
+    a: Tensor,
+    b: Tensor,
+    exp: Callable[[Tensor], Tensor],
+    log1p: Callable[[Tensor], Tensor],
 ) -> Traced:
     def high_and_tail(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         high = where(a > b, a, b)
@@ -40,6 +44,7 @@ def _add_in_log_space(
     def backward(upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
         _, tail = high_and_tail(a, b)
         larger = where(all_of(a == -math.inf, b == -math.inf), 0, upstream / (tail + 1))
+        larger = showing_overflow(call, where(a > b, b, a), larger)
         smaller = larger * tail
         return [where(a > b, larger, smaller), where(a > b, smaller, larger)]
 
@@ -49,9 +54,9 @@ def _add_in_log_space(
 
 @compiled(logaddexp)
 def _logaddexp(steps: Steps, call: Call, a: Tensor, b: Tensor) -> Traced:
-    return _add_in_log_space(a, b, steps.exp, log1p)
+    return _add_in_log_space(call, a, b, steps.exp, log1p)
 
 
 @compiled(logaddexp2)
 def _logaddexp2(steps: Steps, call: Call, a: Tensor, b: Tensor) -> Traced:
-    return _add_in_log_space(a, b, steps.exp2, lambda tail: log1p(tail) * (1 / math.log(2)))
+    return _add_in_log_space(call, a, b, steps.exp2, lambda tail: log1p(tail) * (1 / math.log(2)))

@@ -67,8 +67,10 @@ class Compiled(Route):
             return function(*(next(given) if isinstance(x, Tensor) else x for x in args))
 
         steps = self.steps(call.dtype, operands[0].device)
-        trace: Callable[..., Traced]
-        trace = functools.partial(on_operands, functools.partial(path, steps, call))
+
+        def trace(*tensors: Tensor) -> Traced:
+            return Traced(*on_operands(functools.partial(path, steps, call), *tensors))
+
         if not self.differentiable:
             return trace(*_apart_from_backward(operands)).value
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):

@@ -1,5 +1,6 @@
 """The exponentials of a row, which logsumexp and the softmaxes share."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.compat.tracing import known
 from ...refs.core import Call
+from ...refs.ops.logsum import shows_overflow
 from ...refs.prims import where
 from .steps import Steps
 
@@ -16,6 +18,11 @@ def has_rows(call: Call) -> bool:
     x, dim = call.arguments["input"], call.arguments["dim"]
     dims = dim if isinstance(dim, list) else [dim]
     return x.ndim > 0 and all(known(x.shape[dim] > 0) for dim in dims)
+
+
+def showing_overflow(call: Call, x: Tensor, gradient: Tensor) -> Tensor:
+    """`gradient`, with NaN where `x` is +inf if the semantics ask for that."""
+    return where(x == math.inf, math.nan, gradient) if shows_overflow(call) else gradient
 
 
 def gaps(x: Tensor, maximum: Tensor) -> Tensor:

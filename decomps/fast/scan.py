@@ -1,4 +1,4 @@
-"""logcumsumexp, by aten's scan in float64, where its roundings cannot pile up to a float32 ULP."""
+"""logcumsumexp."""
 
 import math
 
@@ -7,14 +7,31 @@ from torch import Tensor
 
 from ...refs import prims
 from ...refs.core import Call, fast_path
-from ...refs.ops.scan import logcumsumexp
+from ...refs.ops.scan import logcumsumexp, running_maximum, running_sum, weight
 from ...refs.prims import cast, exp, log, where
-from .route import Traced
-from .rows import gaps, has_rows
+from .route import Traced, compiled
+from .rows import gaps, has_rows, showing_overflow
 from .steps import Steps
 
 _CHASM = 256.0
 """A weight of `exp(-256)` is 0 in float32, even times the largest upstream gradient."""
+
+
+@compiled(logcumsumexp, accepts=has_rows)
+def _by_doubling(steps: Steps, call: Call, x: Tensor, dim: int) -> Traced:
+    def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
+        level = running_maximum(x, dim)
+        # From a NaN on, the results pass no gradient, so that they spoil none of the earlier ones.
+        live = level > -math.inf
+        terms, level = weight(x, level), where(level == level, level, math.inf)
+        shares = where(live, upstream / running_sum(terms, level, dim), 0)
+        # An element's gradient sums the shares of the later results, each brought to its level.
+        backwards = (x.shape[dim] - 1) + -prims.positions(x, dim)
+        flipped = [prims.take(y, dim, backwards) for y in (shares, -level)]
+        later = prims.take(running_sum(flipped[0], flipped[1], dim), dim, backwards)
+        return [showing_overflow(call, x, where(terms > 0, terms * later, 0))]
+
+    return Traced(logcumsumexp(x, dim), backward)
 
 
 def _has_wider_scan(call: Call) -> bool:
@@ -26,7 +43,9 @@ def _scan(x: Tensor, dim: int) -> Tensor:
 
 
 @fast_path(logcumsumexp, kind="inductor", accepts=_has_wider_scan)
-def _logcumsumexp(steps: Steps, call: Call, x: Tensor, dim: int) -> Traced:
+def _by_atens_scan(steps: Steps, call: Call, x: Tensor, dim: int) -> Traced:
+    """In float64, where the scan's roundings cannot pile up to a float32 ULP."""
+
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         level = torch.cummax(x, dim).values
         # From a NaN on, the results pass no gradient, so that they spoil none of the earlier ones.
@@ -41,7 +60,8 @@ def _logcumsumexp(steps: Steps, call: Call, x: Tensor, dim: int) -> Traced:
             [where(mask, -math.inf, sizes) for mask in (upstream <= 0, upstream >= 0)]
         )
         sums = exp(_scan(signed.flip(dim + 1), dim + 1).flip(dim + 1) + terms)
-        return [where(x == -math.inf, 0, cast(sums[0] - sums[1], torch.float32))]
+        gradient = where(x == -math.inf, 0, cast(sums[0] - sums[1], torch.float32))
+        return [showing_overflow(call, x, gradient)]
 
     return Traced(cast(_scan(cast(x, torch.float64), dim), x.dtype), backward)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...refs.core import Call
-from ...refs.ops.softmax import is_limit, log_softmax, softmax, takes_limits
-from ...refs.prims import all_of, isinf, log1p, reciprocal, where
+from ...refs.ops.softmax import log_softmax, softmax, takes_limits
+from ...refs.prims import all_of, constant, isinf, log1p, reciprocal, where
 from .route import Traced, compiled
 from .rows import excess, gaps, has_rows
 from .steps import Steps
@@ -44,8 +44,9 @@ def _in_infinite_rows(call: Call, maximum: Tensor, masked: float, by_row: Tensor
 
 
 def _flat_in_limits(call: Call, maximum: Tensor, gradient: Tensor) -> Tensor:
-    limits = takes_limits(call.semantics)
-    return where(is_limit(maximum, call.semantics), 0, gradient) if limits else gradient
+    """A row that is given its limit has no gradient, and one that is NaN has NaN."""
+    by_row = _in_infinite_rows(call, maximum, 0, constant(0, maximum))
+    return where(isinf(maximum), by_row, gradient)
 
 
 @compiled(softmax, accepts=has_rows)

@@ -18,7 +18,7 @@ from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, FLOATS, INTEGERS, Draws
 from ..samples.regions import ElementwiseSamples, Sample, Sampler
 from ..spec import BadCall, Bounds, OpSpec
-from .common import SHAPE_MISMATCH, against_numbers, inf, is_half, nan, refuses, use_the_ref
+from .common import SHAPE_MISMATCH, against_numbers, inf, nan, refuses, use_the_ref
 
 EXACT = Bounds(value=0, gradient=0, second=0)
 
@@ -319,6 +319,7 @@ def _hardtanh_samples(draw: Draws) -> Iterator[Sample]:
     yield from against_numbers(draw, (..., 0, 6), (..., 0.5, 2.5), (..., 1, 1))
     if draw.dtype.is_floating_point:
         yield Sample("ties", (draw.tensor([0.1, -0.1]), -0.1, 0.1))
+        yield Sample("ties", (draw.tensor([0.9, -0.9]), -0.9, 0.9))
 
 
 def _with_unsigned_limits(sampler: Sampler) -> Sampler:
@@ -360,18 +361,12 @@ _HARDTANH = OpSpec(
             "the input is on a corner",
             lambda x, low, high: (x == low) | (x == high),
             ([-1, 1],),
-            "The input is returned, with no gradient.",
+            "The input is returned, with no gradient. In a half type torch does give one, if the "
+            "limit was rounded inward.",
             value=lambda x, low, high: x,
             gradient=(0,),
+            convention="gradient",
         ),
-    ],
-    known=[
-        KnownDifference(
-            "unrounded limit",
-            "For a half type aten's forward rounds the limits, and its backward does not.",
-            "gradient",
-            lambda case: is_half(case) and len(case.call.args) > 1,
-        )
     ],
     refusals=[
         KnownRefusal(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.tracing import holds, known
+from ..compat.tracing import holds, is_view, known
 from .arguments import require_tensor
 from .promotion import kind
 
@@ -30,7 +30,16 @@ def strided_like(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
     physical = result.permute(order)
     if _is_row_major(physical):
         return result
-    return contiguous(physical).permute([order.index(dim) for dim in range(result.ndim)])
+    restored = contiguous(physical).permute([order.index(dim) for dim in range(result.ndim)])
+    return unviewed(restored)
+
+
+def unviewed(view: Tensor) -> Tensor:
+    """A copy with the same strides. autograd restricts in-place writes to a result that is a view.
+
+    Below autograd, where a table's entries run, nothing counts as a view.
+    """
+    return view.clone() if torch.compiler.is_dynamo_compiling() or is_view(view) else view
 
 
 def _has_shape(x: Tensor, shape: Sequence[int]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..compat.tracing import is_symbolic
+from ..compat.tracing import is_symbolic, require
 
 Number = bool | int | float | complex | torch.SymBool | torch.SymInt | torch.SymFloat
 Operand = Tensor | Number
@@ -86,16 +86,19 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 def require_fit(number: Number, dtype: torch.dtype) -> None:
     """Refuse a number that aten would not convert to `dtype`."""
-    if is_symbolic(number) or not isinstance(number, (int, float)):
+    if isinstance(number, (complex, torch.SymBool)) or dtype not in INTEGERS + FLOATS:
         return
     if dtype in INTEGERS:
         limits = torch.iinfo(dtype)
         # aten lets a negative number wrap into an unsigned dtype.
-        fits = (limits.min or -limits.max) <= number <= limits.max
+        fits = (number >= (limits.min or -limits.max)) & (number <= limits.max)
+    elif is_symbolic(number) and dtype != torch.float16:
+        return  # Only a number above 1e38 would fail, which is not worth a guard.
     else:
-        fits = dtype not in FLOATS or not torch.finfo(dtype).max < abs(number) < math.inf
-    if not fits:
-        raise RuntimeError(f"value {number} cannot be converted to type {dtype} without overflow")
+        size = abs(number)
+        fits = (size <= torch.finfo(dtype).max) | (size == math.inf) | (size != size)
+    shown = "a symbolic value" if is_symbolic(number) else f"value {number}"
+    require(fits, f"{shown} cannot be converted to type {dtype} without overflow")
 
 
 def convert(

@@ -64,4 +64,5 @@ class rowwise(Signature):
             # One at a time, since a DTensor of torch 2.11 takes no list.
             for dim in reversed(given["dim"]):
                 result = result.squeeze(dim)
+            result = outputs.unviewed(result)
         return outputs.contiguous(prims.cast(result, call.dtype))

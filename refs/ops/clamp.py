@@ -13,8 +13,8 @@ from ..compat import probe
 from ..compat.tracing import holds, is_symbolic, require
 from ..core import Call, TensorOrNumber, elementwise, quirk, variant
 from ..core.arguments import as_real_number
-from ..core.promotion import BOOL, FLOATS, INTEGERS, Number, require_fit
-from ..prims import any_of, isnan, where
+from ..core.promotion import BOOL, FLOATS, HALVES, INTEGERS, Number, require_fit, scalar_like
+from ..prims import all_of, any_of, cast, isnan, where
 from .ties import constant_at_tie, shared
 
 _clamp = partial(
@@ -50,7 +50,12 @@ def clamp(
 
 
 @elementwise(
-    aten="hardtanh", dtypes=INTEGERS + FLOATS, selects=True, inplace=True, inplace_flag=True
+    aten="hardtanh",
+    dtypes=INTEGERS + FLOATS,
+    selects=True,
+    inplace=True,
+    inplace_flag=True,
+    conventions=("out_of_range",),
 )
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, *, call: Call) -> Tensor:
     """`input` clamped to two numbers, in its own dtype. The gradient at both corners is 0."""
@@ -108,6 +113,18 @@ def _side_by_side(input: Tensor, *bounds: Tensor | None, call: Call) -> Tensor:
     for side, bound in zip(sides(call), [b for b in bounds if b is not None], strict=True):
         input = _bounded(input, bound, side)
     return input
+
+
+def has_unrounded_corners(call: Call) -> bool:
+    return call.dtype in HALVES and call.semantics.out_of_range == "aten"
+
+
+@variant(hardtanh, when=has_unrounded_corners)
+def _hardtanh_of_a_half_type(x: Tensor, min_val: float, max_val: float, *, call: Call) -> Tensor:
+    """aten's backward compares in float32, where a limit that was rounded inward is inside."""
+    wide = cast(x, torch.float32)
+    inside = all_of(wide > scalar_like(min_val, wide), wide < scalar_like(max_val, wide))
+    return where(inside, x, hardtanh(x, min_val, max_val, call=call))
 
 
 # How aten reads the bounds.

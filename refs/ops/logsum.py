@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..core import Dims, elementwise, rowwise, variant
+from ..core import Call, Dims, elementwise, rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isinf, isnan, log, log1p, where
 from .shifting import row_maximum, shift_by_maximum
@@ -72,6 +72,30 @@ def exp2(x: Tensor) -> Tensor:
     x = where(x < -2000, -2000, x)
     whole = floor(x + 0.5)
     return exp(whole * _LN2_HEAD) * exp(whole * _LN2_TAIL + (x - whole) * _LN2)
+
+
+# Under overflow="nan", +inf has torch's gradient, which shows that something overflowed.
+
+
+def shows_overflow(call: Call) -> bool:
+    return call.semantics.overflow == "nan" and call.dtype.is_floating_point
+
+
+def with_nan_slope(x: Tensor, overflowed: Tensor) -> Tensor:
+    """`x`, with a slope of inf / inf at the +inf that are marked."""
+    return where(overflowed, exp(log(where(overflowed, x, 1))), x)
+
+
+@variant(logsumexp, when=shows_overflow)
+def _logsumexp_showing_overflow(x: Tensor, dims: list[int]) -> Tensor:
+    return logsumexp(with_nan_slope(x, x == inf), dims)
+
+
+@variant(logaddexp, logaddexp2, when=shows_overflow)
+def _logaddexp_showing_overflow(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+    both = all_of(a == inf, b == inf)
+    add = logaddexp if call.name == logaddexp.name else logaddexp2
+    return add(with_nan_slope(a, both), with_nan_slope(b, both))
 
 
 # Complex numbers.

@@ -9,9 +9,10 @@ from torch import Tensor
 from .. import prims
 from ..compat.dtensors import on_whole_rows
 from ..compat.tracing import is_symbolic, known
-from ..core import Call, quirk, rowwise
+from ..core import Call, quirk, rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
+from .logsum import shows_overflow, with_nan_slope
 
 _LONGEST_ROW = 2**36
 """Where unrolling stops for a symbolic length with no upper bound. Such a row has 256 GiB."""
@@ -30,9 +31,9 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     # As in `shift_by_maximum`, the maximum stays out of the sum. Each position adds the loser of
     # its own element and the maximum before it.
-    maximum = _running_maximum(x, dim)
+    maximum = running_maximum(x, dim)
     level, before = frozen(maximum), _earlier(maximum, dim, 1, -math.inf)
-    rest = _running_sum(_weight(where(x > before, before, x), level), level, dim)
+    rest = running_sum(weight(where(x > before, before, x), level), level, dim)
 
     finite = isfinite(maximum)
     peak, level = where(finite, maximum, 0), where(finite, level, 0)
@@ -61,7 +62,7 @@ def _earlier(x: Tensor, dim: int, distance: int, fill: float) -> Tensor:
     return where(source < 0, fill, prims.take(x, dim, where(source < 0, 0, source)))
 
 
-def _running_maximum(x: Tensor, dim: int) -> Tensor:
+def running_maximum(x: Tensor, dim: int) -> Tensor:
     """NaN sticks. The gradient goes to one maximum, but to every +inf."""
     for distance in _distances(x.shape[dim]):
         before = _earlier(x, dim, distance, -math.inf)
@@ -70,24 +71,24 @@ def _running_maximum(x: Tensor, dim: int) -> Tensor:
     return x
 
 
-def _weight(x: Tensor, level: Tensor) -> Tensor:
+def weight(x: Tensor, level: Tensor) -> Tensor:
     """`exp(x - level)` for `x <= level`. At an infinite level it is the constant 1 or 0."""
     tie = where(x == level, 0, prims.constant(-math.inf, x))
     return exp(where(isfinite(level), x - level, tie))
 
 
-def _running_sum(terms: Tensor, level: Tensor, dim: int) -> Tensor:
+def running_sum(terms: Tensor, level: Tensor, dim: int) -> Tensor:
     """The running sum of terms that are each scaled to the level of their own position."""
     for distance in _distances(terms.shape[dim]):
-        rescale = _weight(_earlier(level, dim, distance, -math.inf), level)
+        rescale = weight(_earlier(level, dim, distance, -math.inf), level)
         terms = terms + _earlier(terms, dim, distance, 0) * rescale
     return terms
 
 
 def _complex_logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    level = frozen(_running_maximum(where(isnan(x), math.nan, real(x)), dim))
+    level = frozen(running_maximum(where(isnan(x), math.nan, real(x)), dim))
     shift, bounded = where(isfinite(level), level, 0), level < math.inf
-    total = _running_sum(exp(where(bounded, x - shift, 0)), level, dim)
+    total = running_sum(exp(where(bounded, x - shift, 0)), level, dim)
     result = where(total == 0, -math.inf, log(where(total == 0, 1, total)) + shift)
     result = result + _windings(x, result, level, dim) * (2j * math.pi)
     return where(bounded, result, prims.cast(level, x.dtype))
@@ -108,6 +109,11 @@ def _windings(x: Tensor, principal: Tensor, level: Tensor, dim: int) -> Tensor:
         turns = where(restarts, turns, turns + _earlier(turns, dim, distance, 0))
         restarts = any_of(restarts, _earlier(restarts, dim, distance, True))
     return turns
+
+
+@variant(logcumsumexp, when=shows_overflow)
+def _showing_overflow(x: Tensor, dim: int) -> Tensor:
+    return logcumsumexp(with_nan_slope(x, x == math.inf), dim)
 
 
 @quirk(logcumsumexp)

@@ -1,0 +1,153 @@
+"""Promises about one op that hold by every route: called directly, under `use()` and compiled."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, each_spec, inf, nan, of_tensors
+
+from primrefs import decomps, refs
+from primrefs.opinfos.ops import SPECS
+
+SHOWS_OVERFLOW = dataclasses.replace(refs.STABLE, overflow="nan")
+
+
+def compiled(function, semantics, **settings):
+    torch.compiler.reset()
+    backend = decomps.backend(lambda graph, inputs: graph, semantics=semantics)
+    return torch.compile(function, backend=backend, fullgraph=True, **settings)
+
+
+def with_gradients(function, operands, upstream=None):
+    leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in operands]
+    result = function(*leaves)
+    seed = torch.ones_like(result) if upstream is None else upstream(result)
+    tracked = [x for x in leaves if x.requires_grad]
+    return [result, *torch.autograd.grad(result, tracked, seed, materialize_grads=True)]
+
+
+def by_route(route, name, semantics, args, upstream=None):
+    """The value and the gradients of an op."""
+    if route == "ref":
+        return with_gradients(*of_tensors(SPECS[name].op, args, semantics=semantics), upstream)
+    function, tensors = of_tensors(SPECS[name].torch_op, args)
+    if route == "compiled":
+        return with_gradients(compiled(function, semantics), tensors, upstream)
+    with decomps.use(semantics):
+        return with_gradients(function, tensors, upstream)
+
+
+each_route = pytest.mark.parametrize("route", ["ref", "use", "compiled"])
+
+
+@each_spec
+def test_no_result_is_a_view(spec):
+    for region, (args, kwargs) in spec.calls("cpu", torch.float32):
+        if region in ("ordinary", "non-contiguous", "broadcast"):
+            with torch.no_grad():
+                results = [spec.op(*args, **kwargs)]
+                with decomps.use():
+                    results.append((spec.torch_op or spec.op)(*args, **kwargs))
+            for result in results:
+                result += torch.ones((), requires_grad=True)
+                assert result.requires_grad
+
+
+@each_spec
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:.*holds \\+inf")
+def test_a_result_with_no_nan_never_trips_anomaly_mode(spec):
+    _, (args, kwargs) = next(spec.calls("cpu", torch.float32))
+    function, tensors = of_tensors(spec.op, args, **kwargs)
+    values = torch.tensor([-inf, -3e38, -1, 0, 1e-45, 0.5, 1, 3e38, inf])
+    stock, _ = of_tensors(spec.torch_op or spec.op, args, **kwargs)
+    checked = 0
+    for _ in range(30):
+        # Two values to an operand, so that few results hold a NaN.
+        operands = [
+            values[torch.randint(9, (2,))][torch.randint(2, x.shape)]
+            if x.is_floating_point()
+            else x
+            for x in tensors
+        ]
+        if function(*operands).isfinite().any() and not function(*operands).isnan().any():
+            checked += 1
+            with torch.autograd.set_detect_anomaly(True):
+                with_gradients(function, operands)
+                with decomps.use():
+                    with_gradients(stock, operands)
+    assert checked
+
+
+@pytest.mark.parametrize("route", ["use", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.torch_op])
+def test_an_infinite_upstream_gives_inf_where_torch_does(route, name):
+    _, (args, _) = next(SPECS[name].calls("cpu", torch.float32))
+
+    def upstream(result):
+        count = torch.arange(result.numel()).view(result.shape)
+        return torch.where(count % 5 == 0, inf, 1.0)
+
+    wanted = with_gradients(*of_tensors(SPECS[name].torch_op, args), upstream)
+    got = by_route(route, name, refs.STABLE, args, upstream)
+    for ours, stock in zip(got[1:], wanted[1:], strict=True):
+        assert ours[stock.isinf()].tolist() == stock[stock.isinf()].tolist()
+        assert ours[stock.isfinite()].isfinite().all()
+
+
+@each_route
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_overflow_nan_leaves_a_row_as_torch_has_it(route, name):
+    rows = torch.tensor([[1, inf, inf], [0, inf, -inf], [-inf, -inf, -inf], [0, 1, 2]])
+    got = by_route(route, name, SHOWS_OVERFLOW, (rows, 1))
+    stock = with_gradients(*of_tensors(SPECS[name].torch_op, (rows, 1)))
+    stable = by_route("ref", name, refs.STABLE, (rows, 1))
+    for ours, torchs, limit in zip(got, stock, stable, strict=True):
+        torch.testing.assert_close(ours, torch.cat([torchs[:2], limit[2:]]), equal_nan=True)
+
+
+@each_route
+def test_overflow_nan_in_a_scan_and_a_pair(route):
+    row = torch.tensor([0, inf, 3])
+    assert_same(by_route(route, "logcumsumexp", SHOWS_OVERFLOW, (row, 0))[1], [1, nan, 0])
+    pair = torch.tensor([inf, inf, -inf]), torch.tensor([inf, 1, -inf])
+    for name in ("logaddexp", "logaddexp2"):
+        got = by_route(route, name, SHOWS_OVERFLOW, pair)
+        for ours, wanted in zip(got, ([inf, inf, -inf], [nan, 1, 0], [nan, 0, 0]), strict=True):
+            assert_same(ours + 0, wanted)
+
+
+@each_route
+def test_masked_rows_and_overflows_are_chosen_apart(route):
+    semantics = dataclasses.replace(refs.STABLE, masked_row="aten")
+    rows = torch.tensor([[1, inf], [-inf, -inf]])
+    assert_same(by_route(route, "softmax", semantics, (rows, 1))[0], [[0, 1], [nan, nan]])
+
+
+@each_route
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_atens_hardtanh_compares_with_unrounded_limits(route, dtype):
+    x = torch.tensor([-0.9, 0.9, -0.1, 0.1, 0.3, 2], dtype=dtype)
+    for limits in ((-0.9, 0.9), (-0.1, 0.3)):
+        wanted = with_gradients(*of_tensors(F.hardtanh, (x, *limits)))
+        got = by_route(route, "hardtanh", refs.ATEN, (x, *limits))
+        assert [y.tolist() for y in got] == [y.tolist() for y in wanted]
+    assert with_gradients(lambda x: refs.hardtanh(x, -0.9, 0.9), [x])[1][:2].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "too_large"),
+    [(torch.int8, 3, 300), (torch.float16, 3, 70000), (torch.float16, 3.5, 1e5)],
+    ids=str,
+)
+def test_a_symbolic_bound_must_fit_under_aten(dtype, fitting, too_large):
+    x = torch.ones(3, dtype=dtype)
+    bounded = compiled(lambda x, bound: x.clamp_min(bound), refs.ATEN, dynamic=True)
+    assert bounded(x, fitting).tolist() == [fitting] * 3
+    try:
+        wanted = x.clamp_min(too_large)
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="cannot be converted"):
+            bounded(x, too_large)
+    else:
+        assert_same(bounded(x, too_large), wanted)
