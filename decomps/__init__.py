@@ -2,7 +2,8 @@
 
 from .compiled.backends import backend
 from .eager.blocks import suspended, use
+from .eager.process import enable
 from .registration import register
 from .tables import table
 
-__all__ = ["backend", "register", "suspended", "table", "use"]
+__all__ = ["backend", "enable", "register", "suspended", "table", "use"]

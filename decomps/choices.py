@@ -21,20 +21,23 @@ def choose(
     semantics: Semantics | str, ops: Ops | None, exclude: Ops, strong_zeros: bool | None
 ) -> Choice:
     if isinstance(semantics, str):
-        semantics = preset(semantics)
+        semantics = semantics_named(semantics)
     require_semantics(semantics)
     if not (strong_zeros is None or isinstance(strong_zeros, bool)):
         raise TypeError(f"strong_zeros must be True, False or None, not {strong_zeros!r}")
-    default = semantics.edge_gradients == "stated" if ops is None else None
+    is_stable = semantics.edge_gradients == "stated"
+    default = is_stable if ops is None else None
     return Choice(
         semantics,
-        _selected(ops, exclude),
+        _selected("all" if ops is None and is_stable else ops, exclude),
         default if strong_zeros is None else strong_zeros,
         by_name=strong_zeros is True,
     )
 
 
-def preset(name: object) -> Semantics:
+def semantics_named(name: object) -> Semantics:
+    if isinstance(name, Semantics):
+        return name
     if isinstance(name, str) and name in PRESETS:
         return PRESETS[name]
     names = ", ".join(map(repr, PRESETS))

@@ -10,8 +10,9 @@ from .checking import command as check
 from .errors import Interrupted, UsageError
 from .pages import command as explain
 from .reports import diff
+from .running import command as run
 
-COMMANDS = (check, explain, diff)
+COMMANDS = (check, explain, diff, run)
 """Each has `add_parser(commands)`, which sets `run`. Only `run` may import torch, so that help and
 usage errors do not wait for it."""
 

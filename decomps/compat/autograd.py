@@ -83,6 +83,11 @@ def node_number(node: Node) -> int:
 
 
 @uses_private_api
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@uses_private_api
 def keeps_graph() -> bool:
     """Whether the running backward pass leaves its graph for another."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -1,6 +1,8 @@
 """All that the backends need from Dynamo, AOTAutograd and Inductor. Each loads on first use."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -104,3 +106,37 @@ def run_inductor(
     merged.fingerprint = fingerprint
     settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
     return compile_fx(graph, inputs, config_patches=settings, decompositions=merged)
+
+
+@functools.cache
+@uses_private_api
+def _stock_inductor() -> Callable[..., Any]:
+    return torch._TorchCompileInductorWrapper.__call__
+
+
+@uses_private_api
+def replace_inductor(
+    compiler: Callable[[GraphModule, Sequence[Any], dict[str, Any]], Any] | None,
+) -> None:
+    """Have `compiler(graph, inputs, options)` stand in for Inductor. None puts that back."""
+    stock = _stock_inductor()
+
+    def call(wrapper: Any, graph: GraphModule, inputs: Sequence[Any], **more: Any) -> Any:
+        assert compiler is not None
+        if wrapper.compiler_name != "inductor":
+            return stock(wrapper, graph, inputs, **more)
+        return compiler(graph, inputs, {**wrapper.config, **(more.get("config_patches") or {})})
+
+    torch._TorchCompileInductorWrapper.__call__ = stock if compiler is None else call  # type: ignore[method-assign]
+    if "torch._dynamo" in sys.modules:
+        # Dynamo takes the backend for the same one, and would go on running what it has made.
+        torch._dynamo.reset_code_caches()
+
+
+@uses_private_api
+def backend_being_fed() -> str | None:
+    """The name of the backend for which Dynamo is running an op on fake tensors, if it is."""
+    if "torch._dynamo" not in sys.modules or torch._dynamo.utils.get_current_node() is None:
+        return None
+    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return getattr(translator.output.compiler_fn, "_compiler_name", None)

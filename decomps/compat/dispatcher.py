@@ -17,6 +17,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from ...refs.compat.missing_api import private_api, uses_private_api
+from ...refs.compat.nodes import has_own_rules
 from ...refs.core.promotion import WIDE_UNSIGNED, convert, kind
 
 Kernel = Callable[..., Any]
@@ -84,6 +85,15 @@ def tracing_context() -> object:
 @uses_private_api
 def on_fake_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@uses_private_api
+def redefines_ops(x: torch.Tensor) -> bool:
+    """Whether its class, as `MaskedTensor` does, takes ops over both above and below autograd."""
+    above = getattr(type(x).__torch_function__, "__func__", None)
+    return above not in (None, vars(torch.Tensor)["__torch_function__"].__func__) and has_own_rules(
+        x
+    )
 
 
 _tracer_lock = threading.RLock()

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ...refs.semantics import ATEN, Semantics, require_semantics
-from ..catalog import Ops, select
+from ...refs.semantics import ATEN, Semantics
+from ..catalog import Ops
+from ..choices import choose
 from ..compat.compilers import Compiler, run_aot_autograd
 from .plan import Plan
 
@@ -27,22 +28,29 @@ class _Backend:
         if settings:
             raise ValueError(
                 f"decomps.backend() takes no {' or '.join(settings)} from torch.compile; "
-                "its own arguments are compiler, semantics and ops"
+                "its own arguments are compiler, semantics, ops, exclude and strong_zeros"
             )
         with self.plan.tracing(graph):
             return run_aot_autograd(graph, inputs, self.compiler, self.plan.table())
 
 
-def backend(compiler: Compiler, *, semantics: Semantics = ATEN, ops: Ops | None = None) -> Compiler:
+def backend(
+    compiler: Compiler,
+    *,
+    semantics: Semantics | str = ATEN,
+    ops: Ops | None = None,
+    exclude: Ops = (),
+    strong_zeros: bool | None = None,
+) -> Compiler:
     """A `torch.compile` backend that decomposes `ops`, or all our ops, and then calls `compiler`.
 
     `compiler(graph, example_inputs)` gets each forward and backward graph, in functional aten ops,
     and returns a callable that runs it. Under `ATEN` the gradients are torch's own formulas. Under
-    `STABLE` they are the refs', which a table alone cannot arrange.
+    `STABLE` they are the refs', which a table alone cannot arrange. `exclude` and `strong_zeros`
+    are those of `use`.
     """
     if not callable(compiler):
         raise TypeError(
             f"compiler must be a function of a graph and its example inputs, not {compiler!r}"
         )
-    require_semantics(semantics)
-    return _Backend(compiler, Plan(semantics, tuple(select(ops))))
+    return _Backend(compiler, Plan.of(choose(semantics, ops, exclude, strong_zeros)))

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ...refs.semantics import PRESETS, Semantics
-from ..catalog import select
+from ..choices import Choice, choose, semantics_named
 from ..compat.compilers import inductor_option_names, run_inductor
 from .plan import Plan
 from .tuning import steps_for
@@ -19,23 +18,31 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Inductor on our ops. `options["semantics"]` is ours, and all else is Inductor's."""
+    """Inductor on our ops. Four options are the arguments of `use`, and all else is Inductor's."""
     options = dict(options or {})
-    plan = Plan(_semantics(options.pop("semantics", "aten")), tuple(select()), steps_for(graph))
+    choice = choose(
+        semantics_named(options.pop("semantics", "aten")),
+        options.pop("ops", None),
+        options.pop("exclude", ()),
+        options.pop("strong_zeros", None),
+    )
     known = inductor_option_names()
     for name in options:
         if str(name).replace("-", "_") not in known:
             raise ValueError(
-                f"unknown option {name!r}; choose from semantics, or Inductor's {', '.join(known)}"
+                f"unknown option {name!r}; choose from semantics, ops, exclude, strong_zeros, "
+                f"or Inductor's {', '.join(known)}"
             )
+    return compile_chosen(choice, graph, inputs, mode, options)
+
+
+def compile_chosen(
+    choice: Choice,
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: dict[str, Any],
+) -> Any:
+    plan = Plan.of(choice, steps_for(graph))
     with plan.tracing(graph):
         return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)
-
-
-def _semantics(choice: object) -> Semantics:
-    if isinstance(choice, Semantics):
-        return choice
-    if isinstance(choice, str) and choice in PRESETS:
-        return PRESETS[choice]
-    names = ", ".join(map(repr, PRESETS))
-    raise ValueError(f"unknown semantics {choice!r}; choose from {names} or a refs.Semantics")

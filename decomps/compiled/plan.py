@@ -12,10 +12,12 @@ from ...refs import prims
 from ...refs.compat.tracing import is_symbolic
 from ...refs.semantics import Semantics
 from ..catalog import Overload, select
+from ..choices import Choice
 from ..compat.compilers import sound_caches
 from ..compat.dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
 from ..compat.graphs import keep_in_backward_graph
-from ..eager import blocks as eager
+from ..eager.passes import traced_with_strong_zeros
+from ..eager.scopes import in_force as blocks
 from ..fast.route import Compiled
 from ..fast.steps import Steps
 from ..lowering import LOWERINGS
@@ -31,10 +33,16 @@ class Plan:
     semantics: Semantics
     overloads: tuple[Overload, ...]
     steps: type[Steps] = Steps
+    strong_zeros: bool = False
+
+    @classmethod
+    def of(cls, choice: Choice, steps: type[Steps] = Steps) -> "Plan":
+        return cls(choice.semantics, choice.overloads, steps, bool(choice.strong_zeros))
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.semantics, [str(o.functional) for o in self.overloads])
+        overloads = [str(o.functional) for o in self.overloads]
+        return fingerprint(self.semantics, overloads, self.strong_zeros)
 
     def table(self) -> dict[OpOverload, Kernel]:
         route = Compiled(LOWERINGS, steps=self.steps, differentiable=False)
@@ -69,12 +77,14 @@ class Plan:
                 result = stock(*args, **kwargs)
                 keep_in_backward_graph(result)
                 return result
-            return kernels[op](*args, **kwargs)
+            result = kernels[op](*args, **kwargs)
+            return stock(*args, **kwargs) if result is NotImplemented else result
 
         with (
             sound_caches(graph, self.fingerprint),
-            eager.in_force.holding(None),
+            blocks.holding(None),
             _in_force.holding(self),
             hooked_while_tracing(kernels, hook),
+            traced_with_strong_zeros() if self.strong_zeros else contextlib.nullcontext(),
         ):
             yield

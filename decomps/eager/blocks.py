@@ -6,13 +6,18 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+from torch import Tensor
 from torch._ops import OpOverload
 
+from ...refs import prims
+from ...refs.compat.nodes import has_own_rules
 from ...refs.semantics import STABLE, Semantics
 from ..catalog import Ops
 from ..choices import Choice, choose
 from ..compat import autograd
+from ..compat.compilers import backend_being_fed
 from ..compat.dispatcher import EagerHooks, Hook, Kernel, on_fake_tensors, tracing_context
+from ..guards.overflow import read_devices
 from ..notices import Line, users_line, warn_once
 from ..overrides import overrides, refs_take
 from .decorating import Function, inside
@@ -78,6 +83,8 @@ class Block:
         in_force.local.set(tuple(s for s in stack if s.is_open))
         if self._settings.strong_zeros and scope in stack:
             ended_blocks.remember(scope.first_node)
+        if not in_force.stack():
+            read_devices()
 
     def __call__(self, function: _F) -> _F:
         self._unused_since = None
@@ -107,30 +114,41 @@ def close_scope(scope: Scope) -> None:
 
 def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kernel = in_force.kernel(op)
-    if kernel is not None and refs_take(args):
-        if on_fake_tensors() or tracing_context() is not None:
-            # A traced graph outlives the block, and torch's caches would hand it to other callers.
-            _warn_of_tracing()
-            return stock(*args, **kwargs)
-        # refs.pow calls aten's pow.
-        token = in_force.local.set(SUSPENDED)
-        try:
-            for listener in _listeners:
-                listener(op, args, kwargs)
-            result = kernel(*args, **kwargs)
-        finally:
-            in_force.local.reset(token)
-        return stock(*args, **kwargs) if result is NotImplemented else result
-    for observer in tuple(_observers):
-        stock = functools.partial(_observed, observer, op, stock)
-    return stock(*args, **kwargs)
+    if kernel is None or prims.stock_call() is not None or not refs_take(args):
+        for observer in tuple(_observers):
+            stock = functools.partial(_observed, observer, op, stock)
+        return stock(*args, **kwargs)
+    if on_fake_tensors() or tracing_context() is not None:
+        # A traced graph outlives the block, and torch's caches would hand it to other callers.
+        _warn_of_tracing()
+        return stock(*args, **kwargs)
+    # A kernel may call any of torch's, its own op included.
+    token = in_force.local.set(SUSPENDED)
+    try:
+        for listener in _listeners:
+            listener(op, args, kwargs)
+        result = kernel(*args, **kwargs)
+    except (TypeError, RuntimeError):
+        strangers = [type(x) for x in args if isinstance(x, Tensor) and has_own_rules(x)]
+        if not strangers:
+            raise
+        result = stock(*args, **kwargs)
+        warn_once(f"primrefs leaves {op} to {strangers[0].__name__}, which lacks an op we need.")
+    finally:
+        in_force.local.reset(token)
+    return stock(*args, **kwargs) if result is NotImplemented else result
 
 
 def _warn_of_tracing() -> None:
-    warn_once(
-        "decomps.use() does not reach compiled or exported code. Choose the semantics "
-        "there, with backend='primrefs' or decomps.table()."
-    )
+    # Inductor compiles a backward graph when that first runs, and `enable` stands in for Inductor.
+    if not autograd.in_backward_pass() and not (
+        in_force.everywhere and backend_being_fed() == "inductor"
+    ):
+        warn_once(
+            "decomps.use() does not reach compiled or exported code, and decomps.enable() reaches "
+            "Inductor alone. Choose the semantics there, with backend='primrefs' or "
+            "decomps.table()."
+        )
 
 
 _hooks = EagerHooks(_dispatch)

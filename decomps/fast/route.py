@@ -80,7 +80,11 @@ class Compiled(Route):
         with torch.no_grad():
             traced = trace(*copies)
         defined = functools.partial(on_operands, definition)
-        return _OwnBackward.apply(traced, defined, *copies)  # type: ignore[no-any-return, no-untyped-call]
+        dim = call.arguments.get("dim")
+        function = _OfElements if dim is None else _OfRows
+        result: Tensor = function.apply(traced, defined, *copies)  # type: ignore[no-untyped-call]
+        result.grad_fn.row_dims = dim  # type: ignore[union-attr]
+        return result
 
 
 def _afresh(x: Tensor) -> Tensor:
@@ -119,3 +123,14 @@ class _OwnBackward(torch.autograd.Function):
         with in_backward_graph():
             gradients = ctx.traced.backward(upstream, *map(_afresh, ctx.operands))
         return None, None, *(g if need else None for g, need in zip(gradients, needed, strict=True))
+
+
+# Strong zeros know a node by its class.
+
+
+class _OfElements(_OwnBackward):
+    elementwise = True
+
+
+class _OfRows(_OwnBackward):
+    rowwise = True

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..prims import stock
 from .tracing import constant_when_compiled
 
 
@@ -66,9 +67,10 @@ def _gradients_at_zero_and_nan(name: str, op: Callable[[Tensor], Tensor]) -> lis
 def _in_plain_torch(what: str, measure: Callable[[], Tensor]) -> list[float]:
     found: list[float] = []
     # The first use may come inside a tracer, a torch.func transform or inference mode.
-    # All of these are thread-local, so a new thread sees plain eager torch.
+    # All of these are thread-local, so a new thread sees plain eager torch. `stock` steps out
+    # of `decomps.enable()`, which holds for every thread.
     thread = threading.Thread(
-        target=lambda: found.extend(measure().tolist()), name="primrefs-probe"
+        target=lambda: found.extend(stock(measure).tolist()), name="primrefs-probe"
     )
     thread.start()
     thread.join()

@@ -320,3 +320,30 @@ def test_a_blocks_state_is_neither_leaked_nor_freed_early():
         with state.holding(value):
             assert state.get() is spare[0]
     assert sys.getrefcount(value) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_masked_tensors_keep_their_own_ops():
+    def results():
+        data, mask = torch.tensor([-1.0, 0, 2]), torch.tensor([True, False, True])
+        x = torch.masked.masked_tensor(data, mask, requires_grad=True)
+        found = [x.sigmoid(), x.clamp(0, 1), x.softmax(0), x**2]
+        torch.softmax(x, 0).sum().backward()
+        return [y.to_tensor(0).detach() for y in (*found, x.grad)]
+
+    expected = results()
+    with decomps.use():
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
+def test_a_subclass_that_lacks_our_primitives_keeps_its_op_with_a_warning():
+    class OnlySigmoid(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return torch.ones(2) if op is torch.ops.aten.sigmoid.default else NotImplemented
+
+    x = torch.Tensor._make_wrapper_subclass(OnlySigmoid, (2,))
+    with decomps.use(), pytest.warns(UserWarning, match="to OnlySigmoid"):
+        assert x.sigmoid().tolist() == [1, 1]

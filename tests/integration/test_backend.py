@@ -235,7 +235,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"'clump'; choose from clamp, .*softmax"):
         decomps.backend(Recorder(), ops=["clump"])
     with pytest.raises(TypeError, match=r"refs\.STABLE, refs\.ATEN"):
-        decomps.backend(Recorder(), semantics="stable")
+        decomps.backend(Recorder(), semantics=True)
     with pytest.raises(TypeError, match="compiler must be a function"):
         decomps.backend("inductor")
     with pytest.raises(Exception, match="must return a callable, not NoneType"):

@@ -1,0 +1,107 @@
+"""`enable`: a whole process on the refs, with its compiled regions and its workers."""
+
+import dataclasses
+import functools
+import multiprocessing
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch.fx import GraphModule
+
+from ...refs.semantics import STABLE, Semantics
+from ..catalog import Ops, select
+from ..choices import Choice, choose
+from ..compat.compilers import replace_inductor
+from ..compiled.inductor import compile_chosen
+from ..guards.overflow import read_devices
+from ..notices import warn_once
+from .blocks import close_scope, open_scope, settings_for
+from .scopes import in_force
+
+_lock = threading.Lock()
+_enabled: list["Enabled"] = []
+
+
+def enable(
+    semantics: Semantics | str = STABLE,
+    *,
+    ops: Ops | None = None,
+    exclude: Ops = (),
+    strong_zeros: bool | None = None,
+) -> "Enabled":
+    """`use`, for every thread, until `.remove()` is called on the result.
+
+    It also reaches the workers that `multiprocessing` starts from here on, and
+    `torch.compile` with its default backend. In eager code a block wins over it.
+    """
+    return Enabled(choose(semantics, ops, exclude, strong_zeros))
+
+
+class Enabled:
+    """Dropping this changes nothing. It is a context manager too."""
+
+    def __init__(self, choice: Choice) -> None:
+        self._choice = choice
+        self._scope = open_scope(settings_for(choice))
+        with _lock:
+            _enabled.insert(0, self)
+            _publish()
+
+    def remove(self) -> None:
+        with _lock:
+            if self not in _enabled:
+                return
+            _enabled.remove(self)
+            _publish()
+        close_scope(self._scope)
+        read_devices()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def _publish() -> None:
+    in_force.everywhere = tuple(entry._scope for entry in _enabled)
+    replace_inductor(functools.partial(_compile, _enabled[0]._choice) if _enabled else None)
+    # Each new `Process` copies these settings, and a spawned one is sent them in a pickle.
+    inherited = vars(multiprocessing.current_process())["_config"]
+    inherited.pop("primrefs", None)
+    if _enabled:
+        inherited["primrefs"] = _ForWorkers()
+
+
+def _compile(
+    choice: Choice, graph: GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    compiled = compile_chosen(choice, graph, inputs, None, options)
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        if any(settings.hides_outer for settings in in_force.get()):
+            warn_once("decomps.suspended() does not reach the code that enable() has compiled.")
+        return compiled(*args)
+
+    return run
+
+
+class _ForWorkers:
+    def __reduce__(self) -> tuple[Any, ...]:
+        choices = [entry._choice for entry in reversed(_enabled)]
+        return _enable_in_worker, ([_portable(choice) for choice in choices],)
+
+
+def _portable(choice: Choice) -> tuple[Choice, list[str]]:
+    """torch's overloads do not pickle."""
+    names = [overload.functional.name() for overload in choice.overloads]
+    return dataclasses.replace(choice, overloads=()), names
+
+
+def _enable_in_worker(choices: list[tuple[Choice, list[str]]]) -> _ForWorkers:
+    known = {overload.functional.name(): overload for overload in select("all")}
+    for choice, names in choices:
+        Enabled(dataclasses.replace(choice, overloads=tuple(known[name] for name in names)))
+    return _ForWorkers()

@@ -1,0 +1,21 @@
+"""What whole programs need around an op's kernel, whichever implementation that runs."""
+
+import torch
+
+from ...refs.semantics import Semantics
+from ..catalog import Overload
+from ..compat.dispatcher import Kernel
+from .overflow import warning_of_overflow
+from .ties import passing_finite_ties
+
+
+def guarded(kernel: Kernel, overload: Overload, semantics: Semantics) -> Kernel:
+    op = overload.entry.op
+    if op is None:
+        return kernel
+    if "clamp_tie" in op.signature.conventions and semantics.clamp_tie == "input":
+        kernel = passing_finite_ties(kernel)
+    if "overflow" in op.signature.conventions and semantics.overflow == "limit":
+        is_pointwise = torch.Tag.pointwise in overload.functional.tags
+        kernel = warning_of_overflow(op.name, kernel, slice(None if is_pointwise else 1))
+    return kernel

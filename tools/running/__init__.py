@@ -1,0 +1,1 @@
+"""`primrefs run`: an unedited program on the refs."""
