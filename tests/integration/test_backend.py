@@ -241,5 +241,5 @@ def test_bad_arguments_are_named():
     with pytest.raises(Exception, match="must return a callable, not NoneType"):
         compiled(lambda x: x + 1, compiler=lambda graph, inputs: None)(torch.ones(1))
     backend = decomps.backend(Recorder())
-    with pytest.raises(Exception, match=r"takes no options.*compiler, semantics and ops"):
+    with pytest.raises(Exception, match=r"takes no options.*compiler, semantics, ops"):
         torch.compile(lambda x: x + 1, backend=backend, options={"a": 1})(torch.ones(1))
