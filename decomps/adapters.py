@@ -1,15 +1,20 @@
 """aten overloads that are a ref under another signature."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..refs import prims
+from ..refs.compat.dtensors import is_dtensor
 from ..refs.core import outputs
+from ..refs.core.loss import REDUCTIONS
 from ..refs.idioms.noise import exponential_like
 from ..refs.ops.clamp import hardtanh
+from ..refs.ops.cross_entropy import cross_entropy
 from ..refs.ops.logistic import logsigmoid
+from ..refs.ops.losses import binary_cross_entropy_with_logits, kl_div
 from ..refs.ops.power import pow
 from ..refs.ops.softmax import log_softmax, softmax
 from ..refs.semantics import Semantics
@@ -68,3 +73,63 @@ def exponential(
     x: Tensor, lambd: float = 1.0, *, generator: torch.Generator | None = None, semantics: Semantics
 ) -> Tensor:
     return exponential_like(x, lambd, generator=generator)
+
+
+def _reduction(number: int) -> str:
+    """aten reduces nothing for a number that it does not know."""
+    return REDUCTIONS[number] if 0 <= number < len(REDUCTIONS) else "none"
+
+
+@adapter("kl_div", of=kl_div)
+def kl_div_kernel(
+    x: Tensor, target: Tensor, reduction: int = 1, *, log_target: bool = False, semantics: Semantics
+) -> Tensor:
+    return kl_div.kernel(
+        x, target, reduction=_reduction(reduction), log_target=log_target, semantics=semantics
+    )
+
+
+@adapter("binary_cross_entropy_with_logits", of=binary_cross_entropy_with_logits)
+def binary_cross_entropy_kernel(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: int = 1,
+    *,
+    semantics: Semantics,
+) -> Tensor:
+    """Unlike `torch.nn.functional`, the aten op broadcasts the logits."""
+    return binary_cross_entropy_with_logits.kernel(
+        x if x.shape == target.shape else x.expand(target.shape),
+        target,
+        weight,
+        reduction=_reduction(reduction),
+        pos_weight=pos_weight,
+        semantics=semantics,
+    )
+
+
+@adapter("cross_entropy_loss", of=cross_entropy)
+def cross_entropy_kernel(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    *,
+    semantics: Semantics,
+) -> Any:
+    # Only `loss_parallel` takes plain tensors beside a DTensor, and it alone knows their placement.
+    if len({is_dtensor(operand) for operand in (x, target, weight) if operand is not None}) > 1:
+        return NotImplemented
+    return cross_entropy.kernel(
+        x,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=_reduction(reduction),
+        label_smoothing=label_smoothing,
+        semantics=semantics,
+    )

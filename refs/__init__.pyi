@@ -19,6 +19,7 @@ __all__ = [
     "STABLE",
     "Semantics",
     "apply_where",
+    "binary_cross_entropy_with_logits",
     "clamp",
     "clamp_",
     "clamp_max",
@@ -26,12 +27,14 @@ __all__ = [
     "clamp_min",
     "clamp_min_",
     "clip_grad",
+    "cross_entropy",
     "entr",
     "exponential_like",
     "gumbel_like",
     "gumbel_softmax",
     "hardtanh",
     "hardtanh_",
+    "kl_div",
     "log_softmax",
     "logaddexp",
     "logaddexp2",
@@ -58,6 +61,20 @@ __all__ = [
     "xlogy_",
     "zero_nan_grad",
 ]
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`-weight * (pos_weight * target * logsigmoid(input) + (1 - target) * logsigmoid(-input))`."""
 
 def clamp(
     input: Tensor,
@@ -94,6 +111,21 @@ def clamp_min(
 def clamp_min_(input: Tensor, min: Operand, *, semantics: Semantics = STABLE) -> Tensor:
     """`clamp_min`, in place."""
 
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`-weight[target] * log_softmax(input)[target]`, over dimension 1, or 0 without a batch."""
+
 def entr(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
     """`-input * log(input)`: 0 at 0 and -inf below, in both cases with a gradient of 0."""
 
@@ -111,6 +143,19 @@ def hardtanh_(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, *, semantics: Semantics = STABLE
 ) -> Tensor:
     """`hardtanh`, in place."""
+
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+    *,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`target * (log(target) - input)`, for an `input` of log-probabilities."""
 
 def log_softmax(
     input: Tensor,

@@ -23,6 +23,9 @@ class Semantics:
     overflow: Literal["limit", "nan", "aten"] = "limit"
     """A softmax or log-sum row that holds +inf. In the limit, the +inf share its weight. `"nan"`
     leaves the row as torch has it. `"aten"` does so too, but a log-sum has the limit's gradient."""
+    zero_weight: Literal["wins", "aten"] = "wins"
+    """Whether a term of weight 0 adds nothing to a loss, even an infinite one, and a mean over no
+    weight is 0. aten gives NaN for both."""
     complex_edges: Literal["stated", "aten"] = "stated"
     """Whether a complex NaN always gives NaN, and a complex `1 ** inf` is always 1."""
     edge_gradients: Literal["stated", "aten"] = "stated"

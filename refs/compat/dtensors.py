@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tracing import beyond_reverse_mode
+from .tracing import beyond_reverse_mode, require_all
 
 
 def is_dtensor(x: Tensor) -> bool:
@@ -95,6 +95,16 @@ def across_devices(reduced: Tensor) -> Tensor:
     assert isinstance(reduced, DTensor)
     finished = tuple(Replicate() if p.is_partial() else p for p in reduced.placements)
     return reduced if finished == reduced.placements else reduced.redistribute(placements=finished)
+
+
+def picked_across_devices(x: Tensor, dim: int, index: Tensor, positions: Tensor) -> Tensor:
+    """`gather` of one element a row, for a DTensor. Each process offers what its shard holds."""
+    from torch.distributed.tensor import DTensor
+
+    in_range = torch.bitwise_and(index >= 0, index < x.shape[dim])
+    assert isinstance(in_range, DTensor)
+    require_all(in_range.to_local(), "an index is out of bounds")
+    return across_devices(torch.sum(torch.where(positions == index, x, 0), [dim], keepdim=True))
 
 
 def replicated_beside(plain: Tensor, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from .call import Call
 from .elementwise import elementwise
+from .loss import loss
 from .op import Op, TensorOrNumber, fast_path, quirk, variant
 from .rowwise import Dims, rowwise
 
@@ -12,6 +13,7 @@ __all__ = [
     "TensorOrNumber",
     "elementwise",
     "fast_path",
+    "loss",
     "quirk",
     "rowwise",
     "variant",

@@ -1,0 +1,137 @@
+"""kl_div and binary_cross_entropy_with_logits: weighted logarithms, in which a weight of 0 wins."""
+
+from math import inf, nan
+
+import torch
+from torch import Tensor
+
+from .. import prims
+from ..compat.tracing import require
+from ..core import Call, loss, quirk, variant
+from ..core.arguments import require_dtype
+from ..core.promotion import FLOATS, INTEGERS
+from ..prims import all_of, exp, frozen, isfinite, isinf, isnan, none_of, where
+from .entropy import xlogy
+from .logistic import logsigmoid
+
+
+@loss(
+    order="input target size_average reduce reduction log_target",
+    batchmean=True,
+    strides_of=("target", "input"),
+    conventions=("zero_weight",),
+)
+def kl_div(input: Tensor, target: Tensor, log_target: bool = False, *, call: Call) -> Tensor:
+    """`target * (log(target) - input)`, for an `input` of log-probabilities.
+
+    Under `STABLE` a class whose target is 0 adds nothing, and has no gradient.
+    """
+    absent = is_absent(target, input, input, call)
+    p, log_q = where(absent, 1, target), where(absent, 0, input)
+    return xlogy(p, p) - p * log_q
+
+
+@loss(
+    order="input target weight size_average reduce reduction pos_weight",
+    strides_of=("target",),
+    conventions=("zero_weight",),
+)
+def binary_cross_entropy_with_logits(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, pos_weight: Tensor | None = None
+) -> Tensor:
+    """`-weight * (pos_weight * target * logsigmoid(input) + (1 - target) * logsigmoid(-input))`.
+
+    Under `STABLE` an infinite logit on the side of its target costs 0, and has no gradient.
+    """
+    yes, no = outcome_weights(target, weight, pos_weight)
+    return surprise(yes, logsigmoid(input)) + surprise(no, logsigmoid(-input))
+
+
+def surprise(weight: Tensor, log_p: Tensor, zero_wins: bool = True) -> Tensor:
+    """`-weight * log_p`. An outcome of weight 0 adds nothing, even if it is impossible."""
+    if zero_wins:
+        log_p = where(all_of(weight == 0, isinf(log_p)), 0, log_p)
+    # A negation would make -0 of a certain outcome.
+    return prims.constant(0, log_p) - weight * log_p
+
+
+def outcome_weights(
+    target: Tensor, weight: Tensor | None, pos_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What the positive and the negative outcome each count for."""
+    yes, no = target if pos_weight is None else target * pos_weight, -target + 1
+    return (yes, no) if weight is None else (yes * weight, no * weight)
+
+
+def is_absent(p: Tensor, log_q: Tensor, factor: Tensor, call: Call) -> Tensor:
+    """Where a probability of 0 wins over its `factor`. In aten that has to be finite."""
+    wins = none_of(isnan(log_q)) if call.semantics.zero_weight == "wins" else isfinite(factor)
+    return all_of(p == 0, wins)
+
+
+@variant(kl_div, when=lambda call: call.arguments["log_target"])
+def _kl_div_of_logs(input: Tensor, target: Tensor, log_target: bool, *, call: Call) -> Tensor:
+    absent = is_absent(exp(target), input, target - input, call)
+    log_p, log_q = where(absent, 0, target), where(absent, 0, input)
+    p = exp(log_p)
+    # If p overflows, the target's gradient by way of the difference could add inf to -inf.
+    return p * (where(p == inf, frozen(log_p), log_p) - log_q)
+
+
+# aten's conventions.
+
+
+@variant(binary_cross_entropy_with_logits, when=lambda call: call.semantics.zero_weight == "aten")
+def _with_atens_nan(
+    input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None
+) -> Tensor:
+    """aten adds `(1 - target) * input` to a multiple of one logarithm, which may be `inf - inf`."""
+    multiple = 1 if pos_weight is None else (pos_weight - 1) * target + 1
+    atens = (-target + 1) * input - logsigmoid(input) * multiple
+    spoilt = all_of(isinf(input), isnan(atens if weight is None else atens * weight))
+    return where(spoilt, nan, binary_cross_entropy_with_logits(input, target, weight, pos_weight))
+
+
+@quirk(kl_div)
+def _takes_real_floats(call: Call) -> None:
+    for x in call.tensors():
+        if not x.is_floating_point():
+            raise RuntimeError(f"{call.name}(): takes floating-point tensors, not {x.dtype}")
+    if not isinstance(flag := call.arguments["log_target"], bool):
+        raise TypeError(f"{call.name}(): log_target must be a bool, not {type(flag).__name__}")
+
+
+@quirk(binary_cross_entropy_with_logits)
+def _takes_the_targets_shape_and_dtype(call: Call) -> None:
+    name, input, target = call.name, call.arguments["input"], call.arguments["target"]
+    if target.shape != input.shape:
+        raise ValueError(
+            f"{name}(): target size {list(target.shape)} must be the same as "
+            f"input size {list(input.shape)}"
+        )
+    for operand in call.operands[2:]:
+        require_constant(call, operand)
+    require_dtype(name, input.dtype, FLOATS)
+    if target.dtype in INTEGERS:
+        raise RuntimeError(f"{name}(): expected a floating-point target, not {target.dtype}")
+    for operand in call.operands[2:]:
+        weights = call.arguments[operand]
+        if weights.is_complex():
+            raise RuntimeError(f"{name}(): expected a real {operand}, not {weights.dtype}")
+        _require_broadcast(f"{name}(): {operand}", weights, target)
+    call.dtype = target.dtype
+
+
+def _require_broadcast(what: str, x: Tensor, target: Tensor) -> None:
+    message = f"{what} does not broadcast to the shape of the target"
+    require(x.ndim <= target.ndim, message)
+    for size, wanted in zip(reversed(x.shape), reversed(target.shape), strict=False):
+        require((size == 1) | (size == wanted), message)
+
+
+def require_constant(call: Call, name: str) -> None:
+    if torch.is_grad_enabled() and call.arguments[name].requires_grad:
+        raise RuntimeError(
+            f"{call.name}(): is not differentiable with respect to {name}, which requires a "
+            "gradient; detach it"
+        )
