@@ -276,7 +276,7 @@ def caught_by_upstream_samples(fault):
     """Whether values or gradients differ from aten's on `sample_inputs`, at default tolerances."""
     from test_upstream import upstream
 
-    from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
+    from primrefs.tools.compat.overloads import as_dispatched, find_overload
 
     spec = SPECS[fault.op]
     packet = getattr(aten, spec.aten_name or spec.name)

@@ -25,6 +25,8 @@ def test_the_samples_pass(target, semantics, ops):
     if target.startswith("onnx"):
         pytest.importorskip("onnxruntime")
         known = ROUTES / "onnxruntime.toml"
-    report = check(target, ops=ops, dtypes=["float32"], semantics=semantics, known=known)
+    require = ["coverage"] + ["gradients"] * (not target.startswith(("export", "onnx")))
+    report = check(
+        target, ops=ops, dtypes=["float32"], semantics=semantics, known=known, require=require
+    )
     assert report.passed, render(report)
-    assert not any(cell.not_covered for cell in report.cells)

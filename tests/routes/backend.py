@@ -4,7 +4,7 @@ import torch
 
 from primrefs import decomps, refs
 
-OURS = {op.overloadpacket for op in decomps.table()}
+OURS = {op.overloadpacket for op in decomps.table("all")}
 
 
 def compiler(graph, example_inputs):
@@ -16,7 +16,7 @@ def compiler(graph, example_inputs):
 def under(semantics):
     def target(function, example_inputs):
         torch.compiler.reset()
-        backend = decomps.backend(compiler, semantics=semantics)
+        backend = decomps.backend(compiler, ops="all", semantics=semantics)
         return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
     return target

@@ -2,14 +2,18 @@
 
 import json
 import re
+import time
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from markupsafe import escape
 from support import ROOT, each_spec, run_python
 
-from primrefs.tools import Report
+from primrefs.tools import Report, check
 from primrefs.tools.checking import checker
+from primrefs.tools.checking.running import jobs
+from primrefs.tools.checking.running.runner import Runner
 from primrefs.tools.cli import main
 
 DATA = ROOT / "tests" / "data"
@@ -33,6 +37,8 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("import no_such_module")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    # Each worker would import torch anew. test_worker.py has the tests that start one.
+    monkeypatch.setattr(Runner, "_remote_host", lambda self: None)
     return tmp_path
 
 
@@ -79,6 +85,11 @@ def test_a_run_that_checked_nothing_fails(run):
         ("check --device tpu9", "unknown device"),
         ("check --device meta", "cannot run samples"),
         ("check --jobs 0", "at least 1"),
+        ("check --timeout 0", "more than 0 seconds"),
+        ("check --timeout nan", "more than 0 seconds"),
+        ("check --regions ties,speshial", "unknown region 'speshial'.*special values"),
+        ("check --regions ,", "unknown region"),
+        ("check --require gradient", "did you mean 'gradients'"),
         ("check --target inductor", "compile:BACKEND"),
         ("check --target compile:nope", "choose from.*inductor"),
         ("check --target absent.py:x", "does not exist"),
@@ -111,12 +122,15 @@ def test_cuda_without_a_gpu_is_said_plainly(run, monkeypatch):
     assert (status, "no CUDA GPU" in text) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_report_in_any_number_of_processes(run, folder):
     arguments = ["check", "--target", "aten", "--semantics", "stable", "--ops", "entr,logsumexp"]
     arguments += ["--dtypes", "float32"]
     run(*arguments, "--json", "a.json")
     run(*arguments, "--json", "c.json", "--seed", "1")
-    command = "import sys; from primrefs.tools.cli import main; sys.exit(main())"
+    command = "import sys; from primrefs.tools.checking.running import jobs
+from primrefs.tools.checking.running.runner import Runner
+from primrefs.tools.cli import main; sys.exit(main())"
     assert run_python("-c", command, *arguments, "--json", "b.json", "--jobs", "2").returncode == 1
     assert (folder / "a.json").read_text() == (folder / "b.json").read_text()
     assert Report.load("a.json").cells != Report.load("c.json").cells
@@ -168,6 +182,64 @@ def test_the_page_has_a_grid_findings_and_a_plot(run, folder):
     assert re.search(r'<td class="failed"><a href="#op-relu">\d+ of \d+ failed', page)
     assert 'id="op-relu"' in page
     assert page.count("<circle") > 10
+
+
+@pytest.mark.parametrize(
+    "regions", [["special values,ties"], ["special-values", "ties"], ["special", "values,", "ties"]]
+)
+def test_a_run_keeps_to_its_regions(run, regions):
+    run(*QUICK, "--target", "mine.py:lossy", "--json", "all.json", "--write-known", "k.toml")
+    arguments = [*QUICK, "--target", "mine.py:lossy", "--known", "k.toml", "--json", "some.json"]
+    assert run(*arguments, "--regions", *regions)[0] == 0
+    some, whole = Report.load("some.json"), Report.load("all.json")
+    assert some.regions == ["special values", "ties"]
+    assert 0 < some.checked < whole.checked
+    assert {finding.region for finding in some.findings} == {"special values"}
+    assert "finding" not in run("diff", "all.json", "some.json")[1]
+
+
+def test_an_unmet_requirement_fails_every_report(run, folder):
+    arguments = [*QUICK, "--ops", "entr", "--target", "mine.py:sound"]
+    assert run(*arguments, "--require", "gradients")[0] == 0
+    outputs = ["--json", "r.json", "--junit", "r.xml", "--html", "r.html"]
+    status, text = run(*arguments, "--require", "gradients,coverage", *outputs)
+    assert (status, Report.load("r.json").passed) == (1, False)
+    for shown in (text, (folder / "r.xml").read_text(), (folder / "r.html").read_text()):
+        assert "the run requires coverage, with gaps in entr" in shown
+
+
+def test_every_way_to_pass_is_shown_with_its_count(run, folder):
+    arguments = ["--ops", "maximum", "--dtypes", "float32", "--json", "r.json", "--html", "r.html"]
+    text = run("check", "--semantics", "aten", *arguments)[1]
+    (cell,) = Report.load("r.json").cells
+    assert list(cell.judged) == ["value", "gradient", "tangent", "second"]
+    assert len(cell.passes) > 4
+    for name, elements in cell.passes.items():
+        row = [*name.split(": ", 1), f"{elements:,}"]
+        assert re.search(" +".join(map(re.escape, row)), text)
+        assert "</td><td>".join(map(escape, row)) in (folder / "r.html").read_text()
+
+
+def test_our_own_targets_take_every_op_and_others_the_default_ones(monkeypatch):
+    monkeypatch.setattr(checker, "DEFAULT_OPS", ("maximum",))
+
+    def ops_of(target, **options):
+        report = check(target, dtypes=["bool"], regions=["empty"], **options)
+        return {cell.op for cell in report.cells}
+
+    assert {"maximum"} == ops_of("aten") < ops_of("aten", ops="all") == ops_of("refs")
+
+
+def test_progress_is_a_line_now_and_then_where_there_is_no_terminal(monkeypatch, capsys):
+    def results():
+        yield 1
+        while "primrefs check: 1 of 2 ops done\n" not in capsys.readouterr().err:
+            assert time.monotonic() < deadline
+        yield 2
+
+    monkeypatch.setattr(jobs, "_SECONDS_BETWEEN_LINES", 0.01)
+    deadline = time.monotonic() + 20
+    assert list(jobs.with_progress(results(), 2)) == [1, 2]
 
 
 class TestKnown:

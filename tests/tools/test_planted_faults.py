@@ -111,9 +111,11 @@ def mutate(monkeypatch, module, function, old, new):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("kept", ["isnan(x)", "isnan(bound)"])
+@pytest.mark.parametrize("kept", ["isnan(input)", "isnan(min)"])
 def test_removing_a_nan_test_from_the_clamps_fails_the_check(monkeypatch, kept):
-    mutate(monkeypatch, clamps, clamps._apply_bound, "any_of(isnan(x), isnan(bound))", kept)
+    mutate(
+        monkeypatch, clamps, clamps.clamp_min.definition, "any_of(isnan(input), isnan(min))", kept
+    )
     report = check(ops=["clamp_min"], dtypes=["float32"])
     assert {finding.kind for finding in report.failures} & {"nan-inf", "gradient"}
 
@@ -121,12 +123,12 @@ def test_removing_a_nan_test_from_the_clamps_fails_the_check(monkeypatch, kept):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("where(maximum == -math.inf, -math.inf, maximum)", "maximum"),
-        ("isfinite(maximum)", "maximum < math.inf"),
+        ("where(maximum == -inf, -inf, maximum)", "maximum"),
+        ("isfinite(maximum)", "maximum < inf"),
     ],
 )
 def test_removing_a_guard_from_logsumexp_fails_the_check(monkeypatch, old, new):
-    mutate(monkeypatch, logsums, logsums._logsumexp.formula, old, new)
+    mutate(monkeypatch, logsums, logsums.logsumexp.definition, old, new)
     report = check(ops=["logsumexp"], dtypes=["float32"])
     assert "special values" in {finding.region for finding in report.failures}
     for finding in report.failures:
@@ -180,6 +182,7 @@ def test_a_backend_without_autograd_is_checked_for_values():
     }
     (cell,) = check(table, ops=["relu"], dtypes=["float32"]).cells
     assert (cell.status, list(cell.worst_ulp)) == ("passed", ["value"])
+    assert cell.no_gradient == cell.judged["value"]
 
 
 def test_what_a_target_lacks_is_not_covered():

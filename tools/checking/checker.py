@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...decomps.catalog import DEFAULT_OPS
 from ...opinfos.foreign import as_spec
 from ...opinfos.ops import SPECS
 from ...opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS
@@ -84,7 +85,7 @@ def check(
 
     runner = Runner(target, timeout, all(SPECS.get(spec.name) is spec for spec in named or ()))
     traits = runner.traits
-    usual = list(SPECS.values())
+    usual = [spec for spec in SPECS.values() if traits.is_ours or spec.name in DEFAULT_OPS]
     specs = usual if named is None else named
     if jobs is None:
         jobs = usual_jobs() if traits.is_reentrant and device == "cpu" and len(specs) > 3 else 1

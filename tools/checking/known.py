@@ -13,7 +13,7 @@ from ..files import read_document, require_version
 from ..reports.report import Report
 
 VERSION = 1
-_MEGABYTES = 2
+_MEGABYTES = 8
 _KEYS = ("op", "kind", "region", "dtypes", "semantics", "reason")
 
 

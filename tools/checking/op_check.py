@@ -1,9 +1,10 @@
 """Checking one op: its samples through the target, judged and counted."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,7 +22,10 @@ from .known import Accepted, Failure
 from .running.batches import replies_to
 from .running.replies import Fault, Reply
 from .running.runner import Runner
+from .running.state import standard_state
 from .source import dtype_name, show_call
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,9 @@ class OpCheck:
 
     def prepare(self, region: str, call: Arguments) -> Prepared:
         kernel, plain = self.spec.torch_op, Request(region, call)
-        first = evaluate(kernel or self.spec.op, plain, Depth.VALUE)
+        first = self._guarded(
+            lambda: evaluate(kernel or self.spec.op, plain, Depth.VALUE), Outcome(RuntimeError())
+        )
         if region == "errors":
             return Prepared(Request(region, call, may_raise=True), first)
         tensor = next(x for x in call.args if isinstance(x, Tensor))
@@ -109,12 +115,21 @@ class OpCheck:
             return Prepared(request, aten)
         return Prepared(replace(request, differentiable=False), first)
 
+    def _guarded(self, work: Callable[[], _T], after_an_exit: _T) -> _T:
+        """For an op that torch lacks, preparing a sample already runs the code under test."""
+        if self.spec.aten is not None:
+            return work()
+        with standard_state(), contextlib.suppress(SystemExit):
+            return work()
+        return after_an_exit
+
     def _check_cell(
         self, dtype: torch.dtype, semantics: str, samples: Sequence[Prepared], checked: Checked
     ) -> None:
         cell = Cell(op=self.spec.name, dtype=dtype_name(dtype), semantics=semantics)
-        has_edges = self.plan.takes("edge examples")
-        probes = edge_requests(self.spec, self.plan.device, dtype) if has_edges else {}
+        probes: dict[str, Request] = {}
+        if self.plan.takes("edge examples"):
+            probes = self._guarded(lambda: edge_requests(self.spec, self.plan.device, dtype), {})
         requests = [*(sample.request for sample in samples), *probes.values()]
         replies = replies_to(self.runner, self.spec, requests, semantics)
 

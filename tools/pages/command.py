@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from ..files import show
+
 
 def add_parser(commands: Any) -> None:
     explain = commands.add_parser("explain", help="show an op's formula, edges and traced graph")
@@ -13,5 +15,5 @@ def add_parser(commands: Any) -> None:
 def _explain(options: argparse.Namespace) -> int:
     from .explain import explain
 
-    print(explain(options.op))
+    show(explain(options.op))
     return 0

@@ -38,7 +38,7 @@ _SETTINGS = {
     "autocast": _autocast("cpu"),
     "CUDA autocast": _autocast("cuda"),
     "the default device": _Setting(
-        lambda: torch.get_default_device().type,
+        lambda: str(torch.get_default_device()),
         lambda device: torch.set_default_device(None if device == "cpu" else device),
     ),
     "anomaly detection": _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),

@@ -55,7 +55,7 @@ class Exported(TracedTarget):
         module.forward = function
         program = torch.export.export(module, tuple(inputs))
         if self._ours:
-            return program.run_decompositions(decomps.table(semantics=PRESETS[semantics]))
+            return program.run_decompositions(decomps.table("all", semantics=PRESETS[semantics]))
         return program
 
     def _program_source(self, semantics: str) -> list[str]:
@@ -65,7 +65,7 @@ class Exported(TracedTarget):
             "program = torch.export.export(module, tuple(inputs))",
         ]
         if self._ours:
-            table = f"decomps.table(semantics=refs.{semantics.upper()})"
+            table = f'decomps.table("all", semantics=refs.{semantics.upper()})'
             lines += [
                 "from primrefs import decomps, refs",
                 f"program = program.run_decompositions({table})",

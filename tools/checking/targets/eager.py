@@ -135,7 +135,9 @@ def _refused_before_dispatch(overload: Any, request: Request) -> bool:
 class Decomps(TableTarget):
     def __init__(self) -> None:
         self.traits = _own("decomps")
-        self._tables = {name: decomps.table(semantics=preset) for name, preset in PRESETS.items()}
+        self._tables = {
+            name: decomps.table("all", semantics=preset) for name, preset in PRESETS.items()
+        }
 
     def table(self, semantics: str) -> Table:
         return self._tables[semantics]
@@ -143,7 +145,7 @@ class Decomps(TableTarget):
     def loader(self, semantics: str) -> Sequence[str]:
         return [
             "from primrefs import decomps, refs",
-            f"table = decomps.table(semantics=refs.{semantics.upper()})",
+            f'table = decomps.table("all", semantics=refs.{semantics.upper()})',
         ]
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:

@@ -1,0 +1,83 @@
+"""A damaged or hostile report or file of known differences gets one line, and a sound one opens."""
+
+import io
+import json
+import sys
+
+import pytest
+from support import ROOT
+
+from primrefs.tools.cli import main
+
+GOOD = ROOT / "tests" / "data" / "aten-2.13.0.json"
+REPORT = json.dumps(json.loads(GOOD.read_text()))
+KNOWN = ["check", "--target", "aten", "--ops", "relu", "--dtypes", "int8", "--known"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file"
+
+
+def assert_refused(arguments, message, capsys):
+    assert main([*map(str, arguments)]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), message in err, len(err) < 1000) == ("", 1, True, True), err
+
+
+BAD_KNOWN = {
+    "a long number": ("version = " + "1" * 5000, "too many digits"),
+    "a long hexadecimal": ("version = 0x" + "f" * 5000, "no valid format version"),
+    "deep arrays": ("known = " + "[" * 5000 + "]" * 5000, "limit of 32 levels"),
+    "deep tables": ("known = " + "{a=" * 5000, "limit of 32 levels"),
+    "a dotted key": ("a." * 30000 + "b = 1", "limit of 32 levels"),
+    "a quoted dotted key": ("[" + '"," . ' * 30000 + "b]", "limit of 32 levels"),
+    "a long key": ("a" * 10**6 + " = 1", "unknown key"),
+    "open quotes": ('"""' + '\\"""' * 10**5, "not valid TOML"),
+    "too large": ("#" * (8 * 10**6 + 1), "limit of 8 MB"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_KNOWN)
+def test_bad_known_differences(name, path, capsys):
+    text, message = BAD_KNOWN[name]
+    path.write_text(text)
+    assert_refused([*KNOWN, path], message, capsys)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_brackets_and_dots_in_words_are_no_nesting(quote, path):
+    words = "[{." * 40
+    path.write_text(f'# {words}\n[[known]]\nop = "pow"\nreason = {quote}{words}{quote}\n')
+    assert main([*KNOWN, str(path)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"seed": 0', '"seed": ' + "1" * 5000, "too many digits"),
+        ('"seed": 0', '"seed": true', "seed has the wrong type"),
+        ('"seed": 0', '"seed": ' + "[" * 5000, "limit of 32 levels"),
+        ('"value": 0.0', '"value": 1' + "0" * 400, "too large"),
+        ('"value": 0.0', '"value": NaN', "not finite"),
+        ('"findings"', '"Findings"', "lacks the key 'findings'"),
+        ('"failed"', '"faild"', "lacks the key 'failed'"),
+        ('"stale"', '"findings": [], "stale"', "the same key twice"),
+        ('"cpu"', '"\\ud800"', "device is not valid Unicode"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_reports(old, new, message, path, capsys):
+    path.write_text(REPORT.replace(old, new, 1))
+    assert_refused(["diff", GOOD, path], message, capsys)
+
+
+def test_an_endless_file(capsys):
+    assert_refused(["diff", GOOD, "/dev/zero"], "limit of 64 MB", capsys)
+
+
+def test_a_reports_words_stay_text_on_an_ascii_terminal(path, monkeypatch):
+    path.write_text(json.dumps(json.loads(REPORT) | {"target": "caf\xe9\udc80\x1b[2J", "later": 1}))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["diff", str(GOOD), str(path)]) == 0
+    assert rb"caf\xe9\udc80\x1b[2J" in sys.stdout.buffer.getvalue()
