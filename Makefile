@@ -12,9 +12,10 @@ check: $(INSTALLED)
 
 # Slow: every sample is traced, and for ONNX translated too. ARGS narrows it.
 ROUTE := $(BIN)/primrefs check $(ARGS)
+BACKEND := $(ROUTE) --require gradients $(if $(findstring --ops,$(ARGS)),,--ops all)
 check-routes: $(INSTALLED)
-	$(ROUTE) --target tests/routes/backend.py:aten --semantics aten
-	$(ROUTE) --target tests/routes/backend.py:stable --semantics stable
+	$(BACKEND) --target tests/routes/backend.py:aten --semantics aten
+	$(BACKEND) --target tests/routes/backend.py:stable --semantics stable
 	$(ROUTE) --target export:primrefs
 	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
 

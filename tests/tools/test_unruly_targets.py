@@ -148,13 +148,13 @@ class TestBatches:
 
         def backend(function, inputs):
             if any(map(fails, inputs)):
-                compiled.append(str([(x.tolist(), x.stride(), x.dtype) for x in inputs]))
+                compiled.append([str((x.tolist(), x.stride())) for x in inputs])
                 raise RuntimeError("no kernel")
             return function
 
         check_relu(backend, regions=["ordinary", "special values", "vector lengths"])
-        # One lone sample may be tried without gradients, to learn whether they are the cause.
-        assert len(compiled) - len(set(compiled)) <= 1 < len(compiled)
+        batches = [tuple(inputs) for inputs in compiled if len(inputs) > 1]
+        assert len(batches) == len(set(batches)) > 0
 
     def test_one_cause_is_shown_once_with_its_whole_message(self):
         def backend(function, inputs):
@@ -265,7 +265,7 @@ class TestState:
     @pytest.mark.parametrize("name", LEAKS)
     def test_a_setting_that_changes_results_is_a_finding_and_is_put_back(self, name):
         before, target = state(), leaking(LEAKS[name])
-        finding = the_cause(check_relu(target, regions=["subnormals"]), target)
+        finding = the_cause(check_relu(target, regions=["ordinary"]), target)
         assert (finding.kind, finding.got) == ("state", f"{name} left changed")
         assert state() == before
 
