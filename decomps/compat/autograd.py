@@ -23,14 +23,15 @@ def wrap_backward_passes(wrapper: Callable[[Sequence[Node], bool, Function], Any
     `backward()`, `autograd.grad` and `torch.func` all look up the engine when they are called.
     """
 
+    stock = torch._C._ImperativeEngine.run_backward
+
     class Engine(torch._C._ImperativeEngine):
-        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            given = dict(
-                zip(("tensors", "grad_tensors", "keep_graph"), args, strict=False), **kwargs
-            )
-            roots = [x.grad_fn if isinstance(x, Tensor) else x.node for x in given["tensors"]]
-            run = functools.partial(super().run_backward, *args, **kwargs)
-            return wrapper(roots, given["keep_graph"], run)
+        def run_backward(
+            self, tensors: Any, grad_tensors: Any, keep_graph: bool, *args: Any, **kwargs: Any
+        ) -> Any:
+            roots = [x.grad_fn if isinstance(x, Tensor) else x.node for x in tensors]
+            run = functools.partial(stock, self, tensors, grad_tensors, keep_graph, *args, **kwargs)
+            return wrapper(roots, keep_graph, run)
 
     hide_from_dynamo(Engine.run_backward)
     torch.autograd.Variable._execution_engine = Engine()

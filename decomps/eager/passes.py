@@ -63,13 +63,14 @@ def traced_with_strong_zeros() -> Iterator[None]:
 
 def _backward(roots: Sequence[Node], keeps_graph: bool, run: Callable[[], Any]) -> Any:
     handles = [zeros.hook(node, kind) for node, kind in _nodes_to_hook(roots)]
-    blocks = in_force.local.get()
+    blocks, outer = in_force.local.get(), in_force.inherited.get()
+    if blocks:
+        in_force.inherited.set(blocks)
     try:
-        if not blocks:
-            return run()
-        with in_force.inherited.holding(blocks):
-            return run()
+        return run()
     finally:
+        if blocks:
+            in_force.inherited.set(outer)
         for handle in filter(None, handles) if keeps_graph else ():
             handle.remove()
 

@@ -69,7 +69,10 @@ class InForce:
 
     def on_strong_zeros(self) -> Settings | None:
         """The innermost that turns them on or off."""
-        return next((s for s in self.get() if s.strong_zeros is not None), None)
+        for scope in self.stack():
+            if scope.is_open and scope.settings.strong_zeros is not None:
+                return scope.settings
+        return None
 
     @contextlib.contextmanager
     def holding(self, settings: Settings | None) -> Iterator[None]:

@@ -51,6 +51,10 @@ _ROW_OPS = _names(
     "linalg_vector_norm prod cumprod var std var_mean std_mean"
 )
 
+_SCALING = ("MulBackward0", "DivBackward0")
+_WRAPPED = (torch.float64, torch.int64)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 with_strong_zeros: weakref.WeakSet[type] = weakref.WeakSet()
 """The classes of compiled nodes whose backward graphs were traced with strong zeros."""
 
@@ -169,7 +173,6 @@ def _saved_names(node_class: type) -> list[str]:
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
-@uses_private_api
 def allow_second_run(node: Node) -> None:
     """A checkpoint drops each tensor that it has recomputed as soon as that is read once."""
     for name in _saved_names(node.__class__):
@@ -177,21 +180,35 @@ def allow_second_run(node: Node) -> None:
             found = getattr(node, name)
         except RuntimeError:
             return  # The graph has been freed, and the engine will say so.
-        for saved in found if isinstance(found, tuple) else (found,):
-            holder = saved.data if saved is not None and saved.unpack_hook else None
-            if isinstance(holder, checkpoint._Holder):
-                holder.handles = _KeptHandles(holder.handles)
+        for saved in found if found.__class__ is tuple else (found,):
+            if saved is not None and saved.unpack_hook is not None:
+                holder = saved.data
+                if isinstance(holder, checkpoint._Holder):
+                    holder.handles = _KeptHandles(holder.handles)
+
+
+def scales_by_a_number(node: Node) -> bool:
+    """Whether it multiplies or divides by an ordinary number, and so can make no NaN."""
+    if node.__class__.__name__ not in _SCALING or node.next_functions[1][0] is not None:
+        return False
+    factor = node._raw_saved_other.data
+    # torch wraps a Python number in such a tensor, also while it traces.
+    if factor.__class__ is not Tensor or factor.ndim or factor.dtype not in _WRAPPED:
+        return False
+    with torch._C._DisableTorchDispatch():
+        return is_cheap_to_read(factor) and 1e-4 < abs(factor.item()) < 1e4  # As float16 holds.
 
 
 @uses_private_api
 def is_cheap_to_read(x: Tensor) -> bool:
     """Whether Python may look at the values: no device would wait, and nothing traces or maps."""
+    functorch = torch._C._functorch
     return (
-        type(x) in (Tensor, torch.nn.Parameter)
+        x.__class__ in _PLAIN
         and x.is_cpu
         and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
-        and not torch._C._functorch.is_legacy_batchedtensor(x)
+        and not functorch.is_functorch_wrapped_tensor(x)
+        and not functorch.is_legacy_batchedtensor(x)
     )
 
 

@@ -4,6 +4,7 @@ No op needs a formula here. A hook on each autograd node repairs what the node h
 the forward pass pays nothing, and the calls inside composite ops are covered too.
 """
 
+import cmath
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -113,6 +114,8 @@ def hook(node: Node, kind: Kind) -> Any:
         return node.register_hook(_repair_rows)
     if kind is Kind.ELEMENTWISE:
         if len(node.next_functions) > 1:
+            if nodes.scales_by_a_number(node):
+                return None
             nodes.allow_second_run(node)
         return node.register_hook(_repair_elements)
     if kind is Kind.IN_PLACE_ON_VIEW and nodes.may_wrap_elementwise(node):
@@ -168,18 +171,20 @@ def _repair_view(gradients: Gradients, upstream: Gradients) -> Gradients | None:
 
 
 def _suspects(gradients: Gradients) -> list[tuple[int, Tensor]]:
-    return [(i, g) for i, g in enumerate(gradients) if g is not None and _may_hold_nan(g)]
-
-
-def _may_hold_nan(x: Tensor) -> bool:
-    if x.layout is not torch.strided or x.is_nested:
-        return False
-    if not nodes.is_cheap_to_read(x):
-        return not nodes.has_own_rules(x)
-    if x.numel() < 2048:  # `equal` starts sooner than `sum`, and runs slower.
-        return not x.equal(x)
-    total = x.sum().item()
-    return total != total
+    """Those that may hold a NaN, with their positions. Off CPU that is all of them."""
+    found = []
+    for position, x in enumerate(gradients):
+        if x is None or x.layout is not torch.strided or x.is_nested:
+            continue
+        if not nodes.is_cheap_to_read(x):
+            is_suspect = not nodes.has_own_rules(x)
+        elif x.numel() < 4096:  # `equal` starts sooner than `sum`, and runs slower.
+            is_suspect = not x.equal(x)
+        else:
+            is_suspect = cmath.isnan(x.sum().item())
+        if is_suspect:
+            found.append((position, x))
+    return found
 
 
 def _fits(mask: Tensor, x: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import refs
+from primrefs.refs.idioms import zeros
 
 T = torch.tensor
 EDGES = [0.0, 1.0, -1.0, inf, -inf, nan, 1e38]
@@ -243,3 +244,12 @@ def test_compiled_code_carries_it_or_says_why_not():
 
     with pytest.raises(RuntimeError, match="exported program cannot carry"):
         torch.export.export(Model(), (leaf([0.0, 1.0]),))
+
+
+def test_only_nodes_that_can_make_a_nan_are_hooked():
+    def hooked(result):
+        return [n.name() for n, kind in zeros.walk([result.grad_fn]) if zeros.hook(n, kind)]
+
+    x = leaf([1.0])
+    assert hooked(torch.where(x > 0, 1 - x * 2, x / 3).relu().clamp(0, 1).sum()) == []
+    assert sorted(hooked(x * inf + x / 0)) == ["DivBackward0", "MulBackward0"]
