@@ -24,6 +24,11 @@ class Entry:
         """Only torch's own gradient formulas call this op."""
         return "_backward" in self.name
 
+    @property
+    def decomposes(self) -> bool:
+        """False for code that calls the kernel that it stands for. No table holds that."""
+        return self.op is None or not self.op.signature.guards_kernel
+
 
 def adapter(packet: str, of: Op[...] | None = None) -> Callable[[Ref | Op[...]], Entry]:
     """Make the entry of an aten packet that has no `Op` of its own. It goes with the op `of`."""

@@ -21,13 +21,20 @@ def table(
     `"clamp"` brings `clamp_min` and `clamp_max`. `"all"` names more ops than the default has.
     """
     require_semantics(semantics)
-    return table_of(select(ops, exclude), semantics, Route(LOWERINGS))
+    overloads = select(ops, exclude)
+    guards = sorted({o.entry.name for o in overloads if not o.entry.decomposes})
+    if guards and not set(overloads) >= set(select("all", exclude)):
+        raise ValueError(
+            f"no table has an entry for {', '.join(guards)}: primrefs keeps aten's kernel there "
+            "and guards its gradient, which takes decomps.use() or a STABLE backend"
+        )
+    return table_of(overloads, semantics, Route(LOWERINGS))
 
 
 def table_of(
     overloads: Iterable[Overload], semantics: Semantics, route: Route
 ) -> dict[OpOverload, Callable[..., Any]]:
-    return {overload.functional: bind(overload, semantics, route) for overload in overloads}
+    return {o.functional: bind(o, semantics, route) for o in overloads if o.entry.decomposes}
 
 
 def bind(overload: Overload, semantics: Semantics, route: Route) -> Callable[..., Any]:

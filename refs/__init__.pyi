@@ -18,7 +18,15 @@ __all__ = [
     "PRIMITIVES",
     "STABLE",
     "Semantics",
+    "acos",
+    "acos_",
+    "acosh",
+    "acosh_",
     "apply_where",
+    "asin",
+    "asin_",
+    "atan2",
+    "atan2_",
     "binary_cross_entropy_with_logits",
     "clamp",
     "clamp_",
@@ -34,6 +42,8 @@ __all__ = [
     "gumbel_softmax",
     "hardtanh",
     "hardtanh_",
+    "hypot",
+    "hypot_",
     "kl_div",
     "log_softmax",
     "logaddexp",
@@ -54,6 +64,8 @@ __all__ = [
     "sigmoid_",
     "softmax",
     "softplus",
+    "sqrt",
+    "sqrt_",
     "straight_through",
     "strong_zeros",
     "xlog1py",
@@ -61,6 +73,32 @@ __all__ = [
     "xlogy_",
     "zero_nan_grad",
 ]
+
+def acos(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """The inverse cosine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
+
+def acos_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`acos`, in place."""
+
+def acosh(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """The inverse hyperbolic cosine. Its slope at 1 is infinite, so the gradient there is 0."""
+
+def acosh_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`acosh`, in place."""
+
+def asin(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """The inverse sine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
+
+def asin_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`asin`, in place."""
+
+def atan2(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """The angle of the point `(other, input)`. At (0, 0) and at infinity the gradient is 0."""
+
+def atan2_(input: Tensor, other: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`atan2`, in place."""
 
 def binary_cross_entropy_with_logits(
     input: Tensor,
@@ -143,6 +181,14 @@ def hardtanh_(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, *, semantics: Semantics = STABLE
 ) -> Tensor:
     """`hardtanh`, in place."""
+
+def hypot(
+    input: Tensor, other: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE
+) -> Tensor:
+    """`sqrt(input**2 + other**2)`, with no overflow on the way. At (0, 0) the gradient is 0."""
+
+def hypot_(input: Tensor, other: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`hypot`, in place."""
 
 def kl_div(
     input: Tensor,
@@ -267,6 +313,12 @@ def softplus(
     semantics: Semantics = STABLE,
 ) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input > threshold`."""
+
+def sqrt(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """The square root. Its slope at 0 is infinite, so the gradient there is 0."""
+
+def sqrt_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`sqrt`, in place."""
 
 def xlog1py(
     input: Operand, other: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE

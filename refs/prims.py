@@ -88,8 +88,15 @@ def _primitive(name: str, kernel: Callable[..., Tensor], *args: object) -> Tenso
     return stock(kernel, *args, primitive=name)
 
 
-def sqrt(x: Tensor) -> Tensor:
-    return _primitive("sqrt", torch.sqrt, x)
+def _kernel(name: str) -> Callable[..., Tensor]:
+    kernel = getattr(torch, name)
+    return lambda *operands: _primitive(name, kernel, *operands)
+
+
+sqrt = _kernel("sqrt")
+
+# These are not among `PRIMITIVES`. Only the ops that guard them call them, and no table has those.
+acos, asin, acosh, atan2, hypot = map(_kernel, ("acos", "asin", "acosh", "atan2", "hypot"))
 
 
 def pow(x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtype) -> Tensor:

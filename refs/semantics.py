@@ -28,6 +28,8 @@ class Semantics:
     weight is 0. aten gives NaN for both."""
     complex_edges: Literal["stated", "aten"] = "stated"
     """Whether a complex NaN always gives NaN, and a complex `1 ** inf` is always 1."""
+    hidden_nan: Literal["nan", "aten"] = "nan"
+    """A NaN operand that aten's result does not show, as in `hypot(inf, nan)`, which is inf."""
     edge_gradients: Literal["stated", "aten"] = "stated"
     """Whether the stated gradients are promised where torch's is NaN or infinite. If not, a
     compiled program may have torch's."""

@@ -135,4 +135,7 @@ def with_rule(
         return expected
     if rule is ANY:
         return expected.only(~where)
-    return expected.ruled(where, apply_rule(rule, *operands), is_value or not callable(rule))
+    answer = apply_rule(rule, *operands)
+    if is_value and expected.dtype.is_floating_point:
+        answer = answer.to(expected.dtype)
+    return expected.ruled(where, answer, is_value or not callable(rule))

@@ -52,6 +52,8 @@ class Signature(ABC):
     """The op's packets in `torch.ops.aten`."""
     part_of: str | None = None
     """Another op, whose name in `ops=` selects this one too."""
+    guards_kernel: bool = False
+    """The definition calls aten's kernel for this very op, so a table can have no entry for it."""
     dtypes: Sequence[torch.dtype] = FLOATS
     """The result dtypes that aten has a kernel for."""
     integers_to_float: bool = False

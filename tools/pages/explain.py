@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import textwrap
 
 import torch
@@ -35,17 +36,17 @@ def bounds(spec: OpSpec) -> str:
 
 
 def traced_graph(spec: OpSpec, semantics: refs.Semantics = refs.STABLE) -> str:
-    """What a backend gets from `decomps.table()` for float32 tensors."""
+    """The definition on float32 tensors, as a backend gets it from `decomps.table()`."""
     _, call = next(spec.calls("cpu", torch.float32))
-    tensors = [x for x in call.args if isinstance(x, Tensor)]
-    op = spec.torch_op
-    assert op is not None
-    graph = make_fx(
-        lambda xs: op(*xs, *call.args[len(tensors) :]), decomps.table(semantics=semantics)
-    )(tensors).graph
+    tensors = list(itertools.takewhile(torch.is_tensor, call.args))
+
+    def definition(xs: list[Tensor]) -> Tensor:
+        return spec.op(*xs, *call.args[len(xs) :], **call.kwargs, semantics=semantics)
+
+    graph = make_fx(definition, decomps.table(semantics=semantics))(tensors).graph
     graph.eliminate_dead_code()
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
-    names = dict(zip(inputs, spec.oracle.operand_names, strict=True))
+    names = dict(zip(inputs, spec.oracle.operand_names, strict=False))
 
     lines: list[str] = []
     for node in graph.nodes:

@@ -78,7 +78,7 @@ def _section(spec: OpSpec) -> list[str]:
         rows.append([edge.name, edge.says, example, *answers, follows])
     lines = [f"## {spec.name}", "", f"`{signature(spec)}`", "", inspect.getdoc(spec.op) or "", ""]
     lines += [
-        f"- Stands for `{spec.aten}`"
+        (f"- Stands for `{spec.aten}`" if spec.aten else "- torch has no such op")
         + (f". In place: `refs.{spec.name}_`" if spec.inplace_variant else ""),
         f"- Dtypes: {', '.join(map(dtype_name, spec.dtypes))}",
         f"- Error bounds: {bounds(spec)}",

@@ -1,0 +1,53 @@
+"""acos, asin, acosh and atan2."""
+
+import math
+
+from torch import Tensor
+
+from ...refs import prims
+from ...refs.core import Call
+from ...refs.ops.angles import acos, acosh, asin, atan2
+from ...refs.ops.guarding import larger_size
+from ...refs.prims import any_of, sqrt, where
+from .roots import scales_for
+from .route import Traced, compiled
+from .steps import Steps
+
+
+def _over(upstream: Tensor, divisor: Tensor) -> Tensor:
+    return where(any_of(divisor == 0, upstream == 0), 0, upstream / divisor)
+
+
+def _cosine(sine: Tensor) -> Tensor:
+    return sqrt((sine + 1) * -(sine - 1))
+
+
+@compiled(acos)
+def _acos(steps: Steps, call: Call, x: Tensor) -> Traced:
+    return Traced(prims.acos(x), lambda upstream, x: [_over(-upstream, _cosine(x))])
+
+
+@compiled(asin)
+def _asin(steps: Steps, call: Call, x: Tensor) -> Traced:
+    return Traced(prims.asin(x), lambda upstream, x: [_over(upstream, _cosine(x))])
+
+
+@compiled(acosh)
+def _acosh(steps: Steps, call: Call, x: Tensor) -> Traced:
+    def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
+        return [_over(upstream, where(x > 2.0**30, x, sqrt((x + 1) * (x - 1))))]
+
+    return Traced(prims.acosh(x), backward)
+
+
+@compiled(atan2)
+def _atan2(steps: Steps, call: Call, y: Tensor, x: Tensor) -> Traced:
+    def backward(upstream: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
+        size = larger_size(y, x)
+        up, down = scales_for(size)
+        scale = up * down
+        a, b = y * scale, x * scale
+        square, flat = a * a + b * b, any_of(size == 0, size == math.inf, upstream == 0)
+        return [where(flat, 0, upstream * (side / square) * scale) for side in (b, -a)]
+
+    return Traced(prims.atan2(y, x), backward)

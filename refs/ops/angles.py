@@ -1,0 +1,76 @@
+"""acos, asin, acosh and atan2.
+
+Their values are aten's. Its gradients square the operands, which cancels near 1 and leaves the
+dtype's range far from it, so each op is differentiated in another form.
+"""
+
+from math import inf, pi
+
+from torch import Tensor
+
+from .. import prims
+from ..core import Call, elementwise, variant
+from ..prims import all_of, any_of, constant, floor, isinf, log, sqrt, where
+from .guarding import differentiated_as, is_complex, larger_size, off_branch_points, unary, unit_for
+
+
+@unary(aten=("acos", "arccos"))
+def acos(input: Tensor) -> Tensor:
+    """The inverse cosine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
+    end = prims.abs(input) == 1
+    x = where(end, 0, input)
+    angle = differentiated_as(prims.acos(x), -_arcsine_by_halves(x))
+    return where(end, where(input > 0, 0, constant(pi, x)), angle)
+
+
+@unary(aten=("asin", "arcsin"))
+def asin(input: Tensor) -> Tensor:
+    """The inverse sine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
+    end = prims.abs(input) == 1
+    x = where(end, 0, input)
+    angle = differentiated_as(prims.asin(x), _arcsine_by_halves(x))
+    return where(end, floor(input) * (pi / 2), angle)
+
+
+@unary(aten=("acosh", "arccosh"))
+def acosh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine. Its slope at 1 is infinite, so the gradient there is 0."""
+    x = where(any_of(input == 1, input == inf), 2, input)
+    angle = differentiated_as(prims.acosh(x), log(sqrt(x + 1) + sqrt(x - 1)) * 2)
+    return where(input == 1, 0, where(input == inf, inf, angle))
+
+
+@elementwise(aten=("atan2", "arctan2"), guards_kernel=True, integers_to_float=True, inplace=True)
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point `(other, input)`. At (0, 0) and at infinity the gradient is 0."""
+    flat = any_of(all_of(input == 0, other == 0), isinf(input), isinf(other))
+    # There the angle depends on signs alone, which `floor` keeps.
+    angle = prims.atan2(where(flat, floor(input), input), where(flat, floor(other), other))
+    y, x = where(flat, 1, input), where(flat, 1, other)
+    unit = unit_for(larger_size(y, x))
+    return differentiated_as(angle, prims.atan2(y / unit, x / unit))
+
+
+def _arcsine_by_halves(x: Tensor) -> Tensor:
+    """`asin(x)` up to a constant. Above a half it is `pi / 2 - 2 * asin(sqrt((1 - x) / 2))`."""
+    steep = prims.abs(x) > 0.5
+    angle = prims.asin(where(steep, sqrt((prims.abs(x) - 1) * -0.5), x))
+    return angle * where(steep, where(x > 0, -2, constant(2, x)), 1)
+
+
+# Complex numbers.
+
+
+@variant(acos, when=is_complex)
+def _complex_acos(z: Tensor, *, call: Call) -> Tensor:
+    return off_branch_points(prims.acos, z, (-1, 1), call)
+
+
+@variant(asin, when=is_complex)
+def _complex_asin(z: Tensor, *, call: Call) -> Tensor:
+    return off_branch_points(prims.asin, z, (-1, 1), call)
+
+
+@variant(acosh, when=is_complex)
+def _complex_acosh(z: Tensor, *, call: Call) -> Tensor:
+    return off_branch_points(prims.acosh, z, (-1, 1), call)

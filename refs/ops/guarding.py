@@ -1,0 +1,53 @@
+"""What the ops share whose value is aten's kernel, and whose derivatives are our own."""
+
+from collections.abc import Callable
+from functools import partial
+from math import nan
+
+import torch
+from torch import Tensor
+
+from .. import prims
+from ..core import Call, elementwise
+from ..core.promotion import COMPLEX, FLOATS
+from ..prims import any_of, floor, frozen, isinf, isnan, where
+
+unary = partial(
+    elementwise, guards_kernel=True, dtypes=FLOATS + COMPLEX, integers_to_float=True, inplace=True
+)
+
+
+def step(x: Tensor) -> Tensor:
+    """-0, with the derivatives of a finite `x`. Adding it changes no value."""
+    return -(frozen(x) - x)
+
+
+def differentiated_as(value: Tensor, formula: Tensor) -> Tensor:
+    """`value`, with the derivatives of a finite `formula` that equals it up to a constant."""
+    return frozen(value) + step(formula)
+
+
+def larger_size(x: Tensor, y: Tensor) -> Tensor:
+    a, b = prims.abs(x), prims.abs(y)
+    return where(a > b, a, b)
+
+
+def unit_for(size: Tensor) -> Tensor:
+    """A divisor that brings a positive `size` between eps and 1 / eps, where squares are safe."""
+    eps, size = torch.finfo(size.dtype).eps, frozen(size)
+    return where(size < eps, size * (1 / eps), where(size > 1 / eps, size * eps, 1))
+
+
+def is_complex(call: Call) -> bool:
+    return call.dtype.is_complex
+
+
+def off_branch_points(
+    kernel: Callable[[Tensor], Tensor], z: Tensor, points: tuple[int, ...], call: Call
+) -> Tensor:
+    """A complex `kernel`, with a gradient of 0 at these points and at infinity."""
+    flat = any_of(isinf(z), *(z == point for point in points))
+    # `floor` has no slope, and keeps the signs that choose a side of the branch cut.
+    limit = frozen(kernel(prims.from_parts(floor(prims.parts(z)))))
+    result = where(flat, limit, kernel(where(flat, 2j, z)))
+    return where(isnan(z), nan, result) if call.semantics.complex_edges == "stated" else result
