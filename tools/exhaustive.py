@@ -30,6 +30,8 @@ def worst_errors(spec: OpSpec, dtype: torch.dtype, device: str = "cpu") -> dict[
     # Values and first derivatives need none of the extra bits, which are slow.
     oracle = dataclasses.replace(spec.oracle, cancels=False, order=1)
     case = oracle.bind(call, dtype, spec.edges)
+    # These are the errors of the slope itself, with no rounded product on top.
+    case.cotangent = torch.ones_like(case.cotangent)
     outcome = evaluate(spec.op, Request("whole range", call, case), Depth.GRADIENT)
     if outcome.error is not None:
         raise outcome.error

@@ -31,13 +31,14 @@ def samples(name, dtype):
     return found
 
 
-def kinds_found(name, function, dtype=torch.float32, standard=Standard.BACKEND):
+def kinds_found(name, function, dtype=torch.float32, standard=Standard.BACKEND, region=None):
     ours = standard is Standard.REFERENCE
     judge = Judge(SPECS[name], standard, stable=ours, strides=False)
     depth = Depth.ALL if ours else Depth.GRADIENT
     return {
         mismatch.kind
         for request, aten in samples(name, dtype)
+        if region in (None, request.region)
         for mismatch in judge(request, evaluate(function, request, depth), aten).mismatches
     }
 
@@ -121,14 +122,13 @@ def test_a_tangent_that_is_clipped_or_rounded_is_caught(name):
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_a_gradient_that_cancels_at_a_weight_near_1_is_no_reference(name):
-    def function(*args):
-        exact = SPECS[name].op(*args).detach()
-        result = SPECS[name].torch_op(*args)
-        result = result.clone().where(args[0].isfinite().all(), SPECS[name].op(*args))
-        result.data.copy_(exact)
-        return result
+    def in_float64(x, dim):
+        """Its only fault is that `1 - p` is 0 where the other weights are below 1e-16."""
+        return SPECS[name].torch_op(x.double(), dim).float()
 
-    assert "gradient" in kinds_found(name, function, standard=Standard.REFERENCE)
+    kinds = functools.partial(kinds_found, name, in_float64, standard=Standard.REFERENCE)
+    assert "gradient" in kinds(region="whole range")
+    assert not kinds(region="non-contiguous")
 
 
 @pytest.mark.parametrize("name", ["xlogy", "xlog1py"])
