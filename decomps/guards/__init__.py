@@ -1,7 +1,5 @@
 """What whole programs need around an op's kernel, whichever implementation that runs."""
 
-import torch
-
 from ...refs.semantics import Semantics
 from ..catalog import Overload
 from ..compat.dispatcher import Kernel
@@ -16,6 +14,5 @@ def guarded(kernel: Kernel, overload: Overload, semantics: Semantics) -> Kernel:
     if "clamp_tie" in op.signature.conventions and semantics.clamp_tie == "input":
         kernel = passing_finite_ties(kernel)
     if "overflow" in op.signature.conventions and semantics.overflow == "limit":
-        is_pointwise = torch.Tag.pointwise in overload.functional.tags
-        kernel = warning_of_overflow(op.name, kernel, slice(None if is_pointwise else 1))
+        kernel = warning_of_overflow(op.name, kernel)
     return kernel

@@ -23,13 +23,12 @@ _unread: dict[tuple[str, Line, torch.device], Tensor] = {}
 _calls = 0
 
 
-def warning_of_overflow(name: str, limiting: Kernel, operands: slice) -> Kernel:
+def warning_of_overflow(name: str, limiting: Kernel) -> Kernel:
     @functools.wraps(limiting)
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        result = limiting(*args, **kwargs)
-        for x in () if result is NotImplemented else args[operands]:
-            if x.is_floating_point() and x.numel():
-                _look_at(name, x)
+    def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = limiting(input, *args, **kwargs)
+        if result is not NotImplemented and input.is_floating_point() and input.numel():
+            _look_at(name, input)
         return result
 
     return kernel

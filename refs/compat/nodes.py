@@ -24,6 +24,7 @@ Gradients = Sequence[Tensor | None]
 class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
     ROWWISE = enum.auto()
+    PRODUCT = enum.auto()
     IN_PLACE_ON_VIEW = enum.auto()
     CHECKPOINT = enum.auto()
     """A reentrant one. Its graph is built, and run, in the middle of the backward pass."""
@@ -42,15 +43,22 @@ _NEVER_NAN = _names(
     "add sub rsub where masked_fill clamp clamp_min clamp_max hardtanh relu threshold leaky_relu "
     "hardshrink softshrink max min maximum minimum fmax fmin nan_to_num native_dropout"
 )
-_POINTWISE_WITHOUT_TAG = _names(
+_ALSO_ELEMENTWISE = _names(
     "hardswish log_sigmoid prelu_kernel polar mse_loss smooth_l1_loss huber_loss soft_margin_loss "
-    "binary_cross_entropy binary_cross_entropy_with_logits"
+    "binary_cross_entropy binary_cross_entropy_with_logits dot vdot"
 )
 _ROW_OPS = _names(
     "softmax safe_softmax log_softmax logsumexp logcumsumexp amax amin aminmax norm "
-    "linalg_vector_norm prod cumprod var std var_mean std_mean"
+    "linalg_vector_norm prod cumprod var std var_mean std_mean linalg_cross"
 )
-
+_FACTORS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "mv": ("self", "vec"),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+    "addmv": ("mat", "vec"),
+}
 _SCALING = ("MulBackward0", "DivBackward0")
 _WRAPPED = (torch.float64, torch.int64)
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -82,6 +90,10 @@ def _is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 
+def _op_of(node_class: type) -> str:
+    return node_class.__name__.partition("Backward")[0].lower()
+
+
 @functools.lru_cache(maxsize=2048)
 @uses_private_api
 def kind_of(node_class: type) -> Kind | None:
@@ -101,11 +113,13 @@ def kind_of(node_class: type) -> Kind | None:
     special = {"CopySlices": Kind.IN_PLACE_ON_VIEW, "CppFunction": Kind.UNREGISTERED}
     if node_class.__name__ in special:
         return special[node_class.__name__]
-    name = node_class.__name__.partition("Backward")[0].lower()
+    name = _op_of(node_class)
+    if name in _FACTORS:
+        return Kind.PRODUCT
     if name in _ROW_OPS:
         return Kind.ROWWISE
     saves = any(attribute.startswith("_saved_") for attribute in vars(node_class))
-    if saves and name not in _NEVER_NAN and (name in _POINTWISE_WITHOUT_TAG or _is_pointwise(name)):
+    if saves and name not in _NEVER_NAN and (name in _ALSO_ELEMENTWISE or _is_pointwise(name)):
         return Kind.ELEMENTWISE
     return None
 
@@ -121,6 +135,12 @@ def row_dims(node: Node, ndim: int) -> list[int]:
     dims = [dims] if isinstance(dims, int) else dims or range(ndim)
     # torch hands a negative dim back as an unsigned number.
     return sorted((d - 2**64 if d >= 2**63 else d) % ndim for d in dims) if ndim else []
+
+
+def factor(node: Node, right: bool) -> tuple[Tensor, complex]:
+    """A factor of a product, and the number that scales the other one's gradient."""
+    name = _FACTORS[_op_of(type(node))][right]
+    return getattr(node, f"_saved_{name}"), getattr(node, "_saved_alpha", 1).conjugate()
 
 
 @uses_private_api

@@ -1,10 +1,9 @@
 """Strong zeros: where the upstream gradient is 0, an infinite or NaN slope still gives 0.
 
-No op needs a formula here. A hook on each autograd node repairs what the node has computed, so
+A hook on each autograd node repairs what the node has computed, so
 the forward pass pays nothing, and the calls inside composite ops are covered too.
 """
 
-import cmath
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,11 +13,9 @@ from torch import Tensor
 
 from ..compat import nodes
 from ..compat.nodes import Gradients, Kind, Node
-from ..compat.tracing import is_exporting, known
+from ..compat.tracing import is_exporting
 from ..core.arguments import require_tensor
-
-listeners: list[Callable[[str, Tensor], None]] = []
-"""Each is told the name of a node, and how many NaN were taken out of one of its gradients."""
+from . import repairs
 
 
 def strong_zeros(loss: Tensor) -> Tensor:
@@ -111,99 +108,17 @@ def why_not(node: Node, kind: Kind) -> str | None:
 def hook(node: Node, kind: Kind) -> Any:
     """Give `node` strong zeros, if it is of a kind that takes them. Returns the hook's handle."""
     if kind is Kind.ROWWISE:
-        return node.register_hook(_repair_rows)
+        return node.register_hook(repairs.of_rows)
     if kind is Kind.ELEMENTWISE:
         if len(node.next_functions) > 1:
             if nodes.scales_by_a_number(node):
                 return None
             nodes.allow_second_run(node)
-        return node.register_hook(_repair_elements)
+        return node.register_hook(repairs.of_elements)
+    if kind is Kind.PRODUCT:
+        nodes.allow_second_run(node)
+        return node.register_hook(repairs.of_product)
     if kind is Kind.IN_PLACE_ON_VIEW and nodes.may_wrap_elementwise(node):
         nodes.allow_second_run(getattr(node, "_wrapped_node", node))
-        return node.register_hook(_repair_view)
+        return node.register_hook(repairs.of_view)
     return None
-
-
-def _repair_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
-    suspects = _suspects(gradients)
-    if not suspects or upstream[0] is None:
-        return None
-    node, unused, repaired = nodes.running_node(), upstream[0] == 0, list(gradients)
-    unsummed = None
-    for position, gradient in suspects:
-        terms: Tensor | None = gradient
-        if not _fits(unused, gradient):
-            unsummed = unsummed or nodes.unsummed_gradients(node, upstream)
-            terms = unsummed[position]
-        repaired[position] = _without_nan(node, gradient, terms, unused)
-    return tuple(repaired)
-
-
-def _repair_rows(gradients: Gradients, upstream: Gradients) -> Gradients | None:
-    suspects = _suspects(gradients)
-    zeros = [u == 0 for u in upstream if u is not None] if suspects else []
-    if not zeros:
-        return None
-    node, repaired = nodes.running_node(), list(gradients)
-    for position, gradient in suspects:
-        unused = functools.reduce(torch.logical_and, zeros)
-        for dim in nodes.row_dims(node, gradient.ndim) if unused.ndim else ():
-            is_reduced = unused.ndim < gradient.ndim
-            unused = unused.unsqueeze(dim) if is_reduced else unused.all(dim, keepdim=True)
-        repaired[position] = _without_nan(node, gradient, gradient, unused)
-    return tuple(repaired)
-
-
-def _repair_view(gradients: Gradients, upstream: Gradients) -> Gradients | None:
-    """The first gradient is for the view's whole base, and the others for the op's operands."""
-    suspects = _suspects(gradients)
-    if not suspects or upstream[0] is None:
-        return None
-    node, repaired = nodes.running_node(), list(gradients)
-    for position, gradient in suspects:
-        if position == 0:
-            repaired[0] = _without_nan(node, gradient, gradient, upstream[0] == 0)
-            continue
-        unsummed, part = nodes.run_on_view(node, upstream)
-        if part is not None:
-            repaired[position] = _without_nan(node, gradient, unsummed[position], part == 0)
-    return tuple(repaired)
-
-
-def _suspects(gradients: Gradients) -> list[tuple[int, Tensor]]:
-    """Those that may hold a NaN, with their positions. Off CPU that is all of them."""
-    found = []
-    for position, x in enumerate(gradients):
-        if x is None or x.layout is not torch.strided or x.is_nested:
-            continue
-        if not nodes.is_cheap_to_read(x):
-            is_suspect = not nodes.has_own_rules(x)
-        elif x.numel() < 4096:  # `equal` starts sooner than `sum`, and runs slower.
-            is_suspect = not x.equal(x)
-        else:
-            is_suspect = cmath.isnan(x.sum().item())
-        if is_suspect:
-            found.append((position, x))
-    return found
-
-
-def _fits(mask: Tensor, x: Tensor) -> bool:
-    """Whether `mask` broadcasts to the shape of `x`."""
-    sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
-    return mask.ndim <= x.ndim and all(known(m == n) or known(m == 1) for m, n in sizes)
-
-
-def _without_nan(node: Node, gradient: Tensor, terms: Tensor | None, unused: Tensor) -> Tensor:
-    """`gradient`, summed anew from `terms`, less those that are NaN and `unused`."""
-    if terms is None or not _fits(unused, terms):
-        return gradient
-    # Only NaN goes: a term that is 0 already has a derivative by the upstream gradient.
-    spurious = (terms != terms) & unused
-    for listener in listeners:
-        listener(node.name(), spurious.sum())
-    repaired = terms.masked_fill(spurious, 0)
-    if terms is gradient:
-        return repaired
-    if repaired.is_complex() and not gradient.is_complex():
-        repaired = repaired.real
-    return repaired.sum_to_size(gradient.shape).to(gradient)

@@ -20,6 +20,7 @@ _LN2_TAIL = 3.1946184945309415e-05
 
 @rowwise(
     aten=("logsumexp", "special_logsumexp"),
+    conventions=("overflow",),
     dtypes=FLOATS + COMPLEX,
     integers_to_float=True,
     autocasts=True,

@@ -18,7 +18,7 @@ _LONGEST_ROW = 2**36
 """Where unrolling stops for a symbolic length with no upper bound. Such a row has 256 GiB."""
 
 
-@rowwise(aten=("logcumsumexp", "_logcumsumexp"), dtypes=FLOATS + COMPLEX)
+@rowwise(aten=("logcumsumexp", "_logcumsumexp"), dtypes=FLOATS + COMPLEX, conventions=("overflow",))
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """The `logsumexp` of each prefix along `dim`, with its edges, in O(n log n)."""
     if input.ndim == 0:

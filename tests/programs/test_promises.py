@@ -203,6 +203,8 @@ def test_the_two_exceptions_to_no_harm():
 OVERFLOWS = {
     "softmax": lambda x: x.softmax(1),
     "log_softmax": lambda x: x.log_softmax(1),
+    "logsumexp": lambda x: x.logsumexp(1),
+    "logcumsumexp": lambda x: x.logcumsumexp(1),
     "cross_entropy": lambda x: F.cross_entropy(x, T([1])),
 }
 

@@ -1,5 +1,6 @@
 """`refs.strong_zeros`, by itself."""
 
+import contextlib
 import itertools
 import math
 
@@ -133,6 +134,50 @@ def test_a_row_whose_upstream_is_all_zero(name):
 
 def test_a_row_that_is_partly_used_keeps_its_nan():
     assert all(map(math.isnan, strong(lambda x: x.softmax(0)[1], [nan, 1.0])[0]))
+
+
+PRODUCTS = {
+    "mm": lambda x, w: x @ w,
+    "transposed": lambda x, w: (w.mT @ x.mT).mT,
+    "linear": lambda x, w: F.linear(x, w, w[0]),
+    "addmm": lambda x, w: torch.addmm(w[0], x, w, beta=2, alpha=3),
+    "bmm": lambda x, w: torch.bmm(x[None], w[None])[0],
+    "baddbmm": lambda x, w: torch.baddbmm(w[0], x[None], w[None], alpha=3)[0],
+    "mv": lambda x, w: x @ w[0],
+    "addmv": lambda x, w: torch.addmv(w[0, 0], x, w[0], alpha=3),
+    "dot": lambda x, w: torch.stack([row @ w[0] for row in x]),
+    "cross": lambda x, w: torch.linalg.cross(x, w[: len(x)]),
+    "checkpoint": lambda x, w: checkpoint(torch.mm, x, w, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, NoReads])
+def test_products_leave_out_the_unused_rows_of_a_factor(name, mode):
+    def second_row(x, w):
+        return PRODUCTS[name](x, w)[1].sin()
+
+    w = [[1.0, 2, 3], [4, 5, 7], [0, 1, -1]]
+    expected = gradients(second_row, [[0.0, 0, 0], [1, 2, -1]], w)
+    with mode():
+        leaves = leaf([[nan, inf, 0], [1, 2, -1]]), leaf(w)
+        found = torch.autograd.grad(refs.strong_zeros(second_row(*leaves).sum()), leaves)
+    torch.testing.assert_close([g.tolist() for g in found], expected)
+
+
+def test_a_product_keeps_a_real_nan_and_a_large_one_is_mended_on_cpu_alone():
+    data = torch.ones(8, 8)
+    data[0, 0], w = nan, leaf([[1.0] * 8] * 8)
+
+    def nans(select):
+        return torch.autograd.grad(refs.strong_zeros(select(data @ w).sum()), w)[0].isnan()
+
+    assert nans(lambda y: y[:, :3]).nonzero().tolist() == [[0, 0], [0, 1], [0, 2]]
+    assert not nans(lambda y: y[1:]).any()
+    with NoReads():
+        off_cpu = nans(lambda y: y[1:])
+    assert off_cpu[0].all()
+    assert strong(lambda w: torch.mm(torch.eye(1).to_sparse(), w) * inf * 0, [[1.0]]) != [[[0]]]
 
 
 def divided_in_place(x, w):

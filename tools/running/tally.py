@@ -18,7 +18,7 @@ from ...decomps.compat.autograd import readable_values
 from ...decomps.eager.blocks import observing
 from ...decomps.guards.overflow import read_devices
 from ...opinfos.ops import SPECS
-from ...refs.idioms import zeros
+from ...refs.idioms import repairs
 from ..compat import autograd as internals
 from ..watching import conditions
 
@@ -41,7 +41,7 @@ class Tally:
         }
         self._listening = observing({}, None, self._count_call)
         self._listening.__enter__()
-        zeros.listeners.append(self._count_strong_zeros)
+        repairs.listeners.append(self._count_strong_zeros)
         sys.addaudithook(self._note_program)
 
     def _count_call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
