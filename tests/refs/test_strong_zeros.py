@@ -177,7 +177,7 @@ def test_a_product_keeps_a_real_nan_and_a_large_one_is_mended_on_cpu_alone():
     with NoReads():
         off_cpu = nans(lambda y: y[1:])
     assert off_cpu[0].all()
-    assert strong(lambda w: torch.mm(torch.eye(1).to_sparse(), w) * inf * 0, [[1.0]]) != [[[0]]]
+    assert math.isnan(strong(lambda w: torch.eye(1).to_sparse().mm(w) * nan, [[1.0]])[0][0][0])
 
 
 def divided_in_place(x, w):
