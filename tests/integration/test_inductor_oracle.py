@@ -1,0 +1,40 @@
+"""Every op through Inductor, against its exact answers, on samples that need few kernels."""
+
+import dataclasses
+
+import torch
+from support import each_spec
+
+from primrefs.opinfos import Pointwise
+from primrefs.tools import check
+from primrefs.tools.reports.text import render
+
+REGIONS = ("ordinary", "special values", "ties", "large offsets", "whole range")
+
+
+def first_of_each_region(spec):
+    def samples(draw):
+        first = {}
+        for sample in spec.samples(draw):
+            first.setdefault(sample.region, sample)
+        return [first[region] for region in REGIONS if region in first]
+
+    edges = spec.edges
+    if not isinstance(spec.oracle, Pointwise):
+        # Each example row would need kernels of its own, and the special values meet the same
+        # edges. So the examples go to another dtype, while the edges' rules stay in force.
+        edges = [
+            dataclasses.replace(edge, dtype=torch.float64) if edge.dtype == torch.float32 else edge
+            for edge in edges
+        ]
+    return dataclasses.replace(spec, samples=samples, edges=edges, bad_calls=())
+
+
+@each_spec
+def test_values_and_gradients_meet_the_oracle(spec):
+    ops = [first_of_each_region(spec)]
+    report = check("compile:primrefs", ops=ops, dtypes=["float32"], semantics="stable")
+    assert report.passed, render(report)
+    (cell,) = report.cells
+    assert not cell.not_covered
+    assert {"value", "gradient"} <= cell.worst_ulp.keys()
