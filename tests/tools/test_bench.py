@@ -1,6 +1,7 @@
 """The benchmark's plumbing, on small tensors. No test here depends on a time."""
 
 import concurrent.futures
+import csv
 import dataclasses
 import functools
 import json
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 
 from primrefs.opinfos.samples.regions import Sample
 from primrefs.tools.bench import __main__ as command
-from primrefs.tools.bench import contenders, page, parts, programs, tables, timing, work
+from primrefs.tools.bench import contenders, page, parts, programs, summaries, tables, timing, work
 from primrefs.tools.bench.contenders import Contender
 from primrefs.tools.bench.trial import Trial, WrongResult
 from primrefs.tools.bench.work import Task, works_of
@@ -90,7 +91,7 @@ def test_every_step_is_right_under_use_and_reports_time_and_memory(monkeypatch, 
     assert [row["work"] for row in rows] == list(SMALL)
     for row in rows:
         assert all(row["figures"][name]["peak_bytes"] > 0 for name in ("eager", "use()"))
-        assert f"| {row['work']} |" in tables.tables({"steps": rows})["steps"]
+        assert f"| {row['work']} |" in page.blocks({"steps": rows})["steps"]
 
 
 def test_a_step_with_wrong_gradients_is_not_timed():
@@ -160,9 +161,20 @@ def test_headlines_count_from_the_faster_of_eager_and_inductor_and_losses_from_i
         row("clamp_min", eager=20, inductor=8, aten=1, stable=1),
         row("relu", eager=1, inductor=10, aten=12, stable=10.5),
     ]
-    assert "| 4.00 | 2.00 to 8.00 |" in tables.headlines(rows)
+    assert "| 4.00 | 2.00 to 8.00 |" in summaries.headlines(rows)
     assert "In 1 of 3 rows" in tables.losses(rows)
     assert "| `relu` | long rows | float32 | both | 1.05 | 1.20 |" in tables.losses(rows)
+    assert summaries.losses(rows).endswith("The worst ratios are `relu` 1.20.")
+
+
+def test_scaling_compares_the_cost_of_an_element_at_the_ends():
+    def sized(elements, ms):
+        figures = {"stable": {"ms": ms, "peak_bytes": 8 * elements}}
+        return {"work": "clamp", "elements": elements, "figures": figures}
+
+    text = summaries.scaling([sized(2, 1), sized(6, 9), sized(20, 15)])
+    assert "a factor of 1.50 " in text
+    assert "memory by 1.00 " in text
 
 
 def test_each_op_counts_once_in_the_cost_of_use():
@@ -170,12 +182,28 @@ def test_each_op_counts_once_in_the_cost_of_use():
         return {**row(name, **{"eager": 1, "use()": ms}), "op": op, "elements": 32}
 
     rows = [costing("x ** 2", "pow", 2), costing("2 ** x", "pow", 8), costing("relu", "relu", 1)]
-    assert (
-        "| 32 float32 | 2.00 | 8.00, `2 ** x` |" in tables.tables({"eager": rows})["eager_summary"]
-    )
+    assert "| 32 float32 | 2.00 | 8.00, `2 ** x` |" in page.blocks({"eager": rows})["eager_summary"]
 
 
 def test_the_page_keeps_its_prose_and_the_tables_that_a_report_lacks():
     before = "a\n<!-- model -->\nold\n<!-- end -->\nb\n<!-- refs -->\nkept\n<!-- end -->\n"
     after = before.replace("old", "\n\\1 new\n")
     assert page.with_tables(before, {"model": "\\1 new"}) == after
+
+
+def test_the_data_file_keeps_the_parts_that_a_report_lacks(tmp_path):
+    text, report, data = (tmp_path / name for name in ("page.md", "report.json", "data.csv"))
+    text.write_text("")
+    for part, ms in [("model", 1.0), ("import", 2.0), ("model", 3.0)]:
+        found = {part: [row("a, b", eager=ms)]}
+        report.write_text(json.dumps({"format": "primrefs-bench", "threads": 2, "parts": found}))
+        page.main(text, report, data)
+    lines = csv.DictReader(data.read_text().splitlines())
+    assert [(x["part"], x["work"], x["ms"], x["threads"]) for x in lines] == [
+        ("import", "a, b", "2", "2"),
+        ("model", "a, b", "3", "2"),
+    ]
+    data.write_text("someone,else\n")
+    with pytest.raises(ValueError, match="other columns"):
+        page.main(text, report, data)
+    assert data.read_text() == "someone,else\n"

@@ -15,8 +15,8 @@ from ...opinfos.ops import SPECS
 from ..checking.checker import require_device
 from ..errors import UsageError, unknown
 from ..files import require_writable, write_whole
+from .page import blocks
 from .parts import PARTS, backend_row
-from .tables import tables
 from .timing import keep_freed_memory
 from .trial import WrongResult
 from .work import Task, works_of
@@ -85,7 +85,7 @@ def _run(options: argparse.Namespace) -> None:
         if options.json is not None:
             report = {"format": "primrefs-bench", "version": 1, **machine, "parts": found}
             write_whole(options.json, json.dumps(report, indent=1) + "\n")
-        for name, table in tables({part: found[part]}).items():
+        for name, table in blocks({part: found[part]}).items():
             print(f"\n## {name}\n\n{table}", flush=True)
 
 

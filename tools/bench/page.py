@@ -1,17 +1,55 @@
-"""Putting a report's tables and chart into the speed page: `python -m ...page PAGE REPORT`."""
+"""Putting a report into the speed page, its chart and its data file.
 
+python -m primrefs.tools.bench.page PAGE REPORT [DATA.csv]
+"""
+
+import csv
 import importlib
 import io
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import UsageError
 from ..files import read_text, write_whole
+from . import summaries, tables
 from .parts import Row
-from .tables import speed_up, tables
+
+_BLOCKS: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
+    "eager": {"eager": tables.eager, "eager_summary": summaries.eager},
+    "steps": {"steps": tables.steps},
+    "compiled-steps": {"compiled_steps": tables.compiled_steps},
+    "backend": {
+        "backend": tables.backend,
+        "losses": tables.losses,
+        "losses_summary": summaries.losses,
+        "headlines": summaries.headlines,
+    },
+    "refs": {"refs": tables.refs, "refs_summary": summaries.refs},
+    "compile": {"compile": tables.compiling, "compile_summary": summaries.compiling},
+    "scaling": {"scaling": tables.scaling, "scaling_summary": summaries.scaling},
+    "model": {"model": tables.plain},
+    "import": {"import": tables.plain},
+}
+"""For each part, what is made of its rows, by the name that a page asks for."""
+
+_COLUMNS = (
+    *("part", "work", "shape", "elements", "dtype", "backward", "contender"),
+    *("ms", "spread_ms", "saved_bytes", "extra_bytes", "peak_bytes", "fault"),
+    *("hardware", "threads", "torch"),
+)
+
+
+def blocks(parts: Mapping[str, Sequence[Row]]) -> dict[str, str]:
+    return {
+        name: block(rows)
+        for part, rows in parts.items()
+        if rows
+        for name, block in _BLOCKS[part].items()
+    }
 
 
 def with_tables(page: str, found: dict[str, str]) -> str:
@@ -34,7 +72,7 @@ def chart(rows: Sequence[Row]) -> str:
     ):
         chosen = [row for row in rows if row["backward"] == backward]
         heights = [works.index(row["work"]) + offset for row in chosen]
-        gains = [speed_up(row, "stable") for row in chosen]
+        gains = [tables.speed_up(row, "stable") for row in chosen]
         axes.scatter(gains, heights, s=16, marker=marker, color=colour, alpha=0.7, label=label)
     ticks = [0.5, 1, 2, 4, 8, 16]
     axes.set(xscale="log", xlabel="Speed-up of STABLE over stock Inductor, one dot for each row")
@@ -51,7 +89,23 @@ def chart(rows: Sequence[Row]) -> str:
     return svg.getvalue()
 
 
-def main(page: str, report: str) -> None:
+def with_rows(data: str, report: Mapping[str, Any]) -> str:
+    """CSV with a line for each row and contender. The lines of parts that the report lacks stay."""
+    text, before = io.StringIO(), csv.DictReader(io.StringIO(data))
+    if data and before.fieldnames != list(_COLUMNS):
+        raise UsageError("the data file has other columns than the benchmark's")
+    writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(line for line in before if not report["parts"].get(line["part"]))
+    for part, rows in report["parts"].items():
+        for row in rows:
+            for contender, figures in row["figures"].items():
+                short = {k: f"{x:.4g}" if isinstance(x, float) else x for k, x in figures.items()}
+                writer.writerow({**report, **row, **short, "part": part, "contender": contender})
+    return text.getvalue()
+
+
+def main(page: str, report: str, data: str | None = None) -> None:
     try:
         loaded = json.loads(read_text(report))
     except json.JSONDecodeError as error:
@@ -59,10 +113,13 @@ def main(page: str, report: str) -> None:
     if not isinstance(loaded, dict) or loaded.get("format") != "primrefs-bench":
         raise UsageError(f"{report} is not a report of the benchmark")
     parts = loaded["parts"]
-    text = with_tables(read_text(page), tables(parts))
+    files = {Path(page): with_tables(read_text(page), blocks(parts))}
     if parts.get("backend"):
-        write_whole(Path(page).with_suffix(".svg"), chart(parts["backend"]))
-    write_whole(page, text)
+        files[Path(page).with_suffix(".svg")] = chart(parts["backend"])
+    if data is not None:
+        files[Path(data)] = with_rows(read_text(data) if Path(data).exists() else "", loaded)
+    for path, text in files.items():
+        write_whole(path, text)
 
 
 if __name__ == "__main__":
