@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: bench check check-routes cuda test test-install test-models test-releases lint docs scoreboard speed
+.PHONY: bench check check-routes cuda test test-install test-models test-releases test-slow lint docs scoreboard speed
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
@@ -22,22 +22,27 @@ check-routes: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m primrefs.tools.bench $(ARGS)
 
-# Tables of parts that ARGS leaves out stay as they are.
+# The figures of parts that ARGS leaves out stay as they are.
 speed: $(INSTALLED)
 	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[bench,models]"
 	mkdir -p build
 	$(BIN)/python -m primrefs.tools.bench --json build/bench.json $(ARGS)
-	$(BIN)/python -m primrefs.tools.bench.page docs/speed.md build/bench.json
+	$(BIN)/python -m primrefs.tools.bench.page docs/speed.md build/bench.json docs/speed.csv
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow and not models and not install" $(ARGS)
+
+# The tests that compile, export, start processes or sweep every dtype.
+test-slow: $(INSTALLED)
+	$(PYTEST) -m "slow and not models and not install" $(ARGS)
 
 # Each is TORCH:PYTHON, as in .github/workflows/test.yml. One that fails does not stop the rest.
 RELEASES ?= 2.11.0:3.12 2.13.0:3.11 2.14.1:3.11 2.16.0:3.12
 test-releases:
 	@failed=; for pair in $(RELEASES); do \
 		torch=$${pair%:*} python=python$${pair#*:}; \
-		$(MAKE) test TORCH=$$torch PYTHON=$$python VENV=.venv-$$torch-$$python || failed="$$failed $$pair"; \
+		$(MAKE) -k test test-slow TORCH=$$torch PYTHON=$$python VENV=.venv-$$torch-$$python || failed="$$failed $$pair"; \
 	done; \
 	[ -z "$$failed" ] || { echo "failed:$$failed" >&2; exit 1; }
 

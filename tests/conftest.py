@@ -14,15 +14,47 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
 gc.set_threshold(100_000)
 
-LONG = ("integration", "test_third_party", "test_stress", "test_routes", "test_watch_command")
+SLOW = (
+    # These compile, export or shard.
+    "integration/",
+    "decomps/test_tables.py::test_every_ref_traces_under_dynamo",
+    "refs/test_gradient_idioms.py::test_under_inductor",
+    "refs/test_noise.py::test_tracers",
+    "test_docs.py::test_the_code_runs",
+    # These start processes.
+    "decomps/test_registration.py::test_modules_first_imported",
+    "decomps/test_use.py::test_in_a_fresh_process",
+    "opinfos/test_third_party.py::test_op_db_runs",
+    "test_docs.py::test_the_commands_run",
+    "test_package.py::test_the_wheel",
+    "tools/test_cli.py::test_bad_usage_gets_one_line_before_any_work[check --target",
+    "tools/test_cli.py::test_the_same_seed",
+    "tools/test_unruly_targets.py",
+    "tools/test_watch_command.py",
+    # These sweep all ops, dtypes or values. refs/test_float32.py is their quick share.
+    "refs/test_forms.py::test_gradcheck",
+    "refs/test_half_exhaustive.py::test_value_and_gradient",
+    "refs/test_stress.py::test_a_thousand_rounds",
+    "refs/test_stress.py::TestTwentyMillionElements",
+    "refs/test_upstream.py::test_reference_inputs",
+    "tools/test_check.py::test_agrees_with_the_cpu_kernel",
+    "tools/test_check.py::test_passes",
+    "tools/test_planted_faults.py",
+)
+"""A test whose name starts so is marked slow: `make test-slow` runs it, and not `make test`."""
+
+LONG = ("integration", "test_check", "test_third_party", "test_stress", "test_watch_command")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """With `--dist loadgroup`, one worker takes all the tests that share a module's fixtures."""
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
     if config.pluginmanager.hasplugin("xdist"):
         # Short tests come last, so that the workers end together.
         items.sort(key=lambda item: not any(name in item.nodeid for name in LONG))
+        # With `--dist loadgroup`, one worker takes all the tests that share a module's fixtures.
         for item in items:
             definitions = item._fixtureinfo.name2fixturedefs.values()
             if any(found[-1].scope == "module" for found in definitions):

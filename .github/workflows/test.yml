@@ -21,7 +21,7 @@ jobs:
   releases:
     name: torch ${{ matrix.torch }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -35,7 +35,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test TORCH=${{ matrix.torch }}
+      - run: make -k test test-slow TORCH=${{ matrix.torch }}
 
   package:
     runs-on: ubuntu-latest
