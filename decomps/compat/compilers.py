@@ -96,6 +96,7 @@ def run_inductor(
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.decomposition import select_decomp_table
 
+    from .bitcasts import compile_with_vector_bitcasts
     from .partitioner import Partitioner
 
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
@@ -105,7 +106,9 @@ def run_inductor(
         partitioner = Partitioner(torch._inductor.config.custom_partitioner_fn)
     merged.fingerprint = fingerprint
     settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
-    return compile_fx(graph, inputs, config_patches=settings, decompositions=merged)
+    return compile_fx(
+        graph, inputs, compile_with_vector_bitcasts, config_patches=settings, decompositions=merged
+    )
 
 
 @functools.cache

@@ -60,7 +60,11 @@ def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     """`a * b + c` with one rounding. Only Inductor takes it."""
     from torch._inductor import inductor_prims
 
-    b, c = (x if isinstance(x, Tensor) else constant(x, a) for x in (b, c))
+    def own(number: float) -> Tensor:
+        # A constant that both passes share would be saved, and loaded again for each vector.
+        return -constant(-number, a) if is_tracing_backward() else constant(number, a)
+
+    b, c = (x if isinstance(x, Tensor) else own(x) for x in (b, c))
     result: Tensor = inductor_prims.fma(a, b, c)
     return result
 

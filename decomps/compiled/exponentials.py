@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...refs.prims import stock, where
+from ...refs.prims import where
 from ..compat.graphs import fma
 
-# Minimax fits, lowest power first. The first is exp(r) for abs(r) <= log(2) / 2, off by 3e-9.
+# A minimax fit, lowest power first, of exp(r) for abs(r) <= log(2) / 2, off by 3e-9.
 _EXP_SERIES = (1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836872403, 0.00138145837)
-_EXPM1_OVER_R_SERIES = (1, 0.499965578, 0.166263387, 0.0401498079, 0.00600462547)
 _LN2_HEAD = 0.693145751953125
 
 
@@ -21,23 +20,6 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in reversed(lower):
         total = fma(x, total, coefficient)
     return total
-
-
-def exp_by_squaring(x: Tensor, careful: int) -> Tensor:
-    """`exp(x / 128) ** 128`, for half types.
-
-    Each squaring doubles the error: to 1e-5 near 0, or to 1e-6 if the first three are `careful`
-    and keep the 1 apart. Those cost up to 1e-3 at the underflow.
-    """
-    series = [c / 128 ** (power + 1) for power, c in enumerate(_EXPM1_OVER_R_SERIES)]
-    less_one = x * _polynomial(x, series)
-    for _ in range(careful):
-        less_one = less_one * (less_one + 2)
-    result = less_one + 1
-    for _ in range(7 - careful):
-        # Inductor walks all earlier steps again for each factor of a product, but not of a power.
-        result = stock(torch.pow, result, 2)
-    return where(x < -104, 0, result)
 
 
 def exp_by_bits(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from ..choices import Choice, choose, semantics_named
 from ..compat.compilers import inductor_option_names, run_inductor
 from .plan import Plan
-from .tuning import steps_for
+from .tuning import InductorSteps
 
 
 def compile_graph(
@@ -43,6 +43,6 @@ def compile_chosen(
     mode: str | None,
     options: dict[str, Any],
 ) -> Any:
-    plan = Plan.of(choice, steps_for(graph))
+    plan = Plan.of(choice, InductorSteps)
     with plan.tracing(graph):
         return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)

@@ -5,31 +5,18 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
 from ...refs import prims
 from ...refs.compat.tracing import is_symbolic, known
-from ...refs.core.promotion import HALVES
 from ...refs.prims import cast
 from ..compat.graphs import realized
 from ..fast.steps import Steps
-from .exponentials import exp_by_bits, exp_by_squaring
+from .exponentials import exp_by_bits
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 _SHORT_CHAIN = 8
 """The most additions in a row that a float32 sum may take."""
-
-
-def steps_for(graph: GraphModule) -> type[Steps]:
-    """Inductor reinterprets bits in a loop over the lanes, which only 8 lanes get for free.
-
-    AVX-512 has 16, and so has a kernel that reads a half type.
-    """
-    values = (node.meta.get("example_value") for node in graph.graph.nodes)
-    has_halves = any(getattr(value, "dtype", None) in HALVES for value in values)
-    narrow = torch.backends.cpu.get_cpu_capability() == "AVX2" and not has_halves
-    return _EightLaneSteps if narrow else InductorSteps
 
 
 class InductorSteps(Steps):
@@ -41,10 +28,8 @@ class InductorSteps(Steps):
     def _on_cpu(self) -> bool:
         return self.device.type == "cpu"
 
-    def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
-        if self._on_cpu and self.dtype in HALVES:
-            return exp_by_squaring(x, careful=3 if may_cancel else 0)
-        return prims.exp(x)
+    def exp(self, x: Tensor) -> Tensor:
+        return exp_by_bits(x) if self._on_cpu and x.dtype == torch.float32 else prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:
         return torch.exp2(x)
@@ -73,10 +58,3 @@ class InductorSteps(Steps):
         if exact or short or not (self._on_cpu and self.dtype == torch.float32):
             return prims.sum(x, dims)
         return cast(prims.sum(cast(x, torch.float64), dims), x.dtype)
-
-
-class _EightLaneSteps(InductorSteps):
-    def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
-        if self._on_cpu and self.dtype == torch.float32:
-            return exp_by_bits(x)
-        return super().exp(x, may_cancel)

@@ -12,7 +12,7 @@ from .steps import Steps
 
 
 def _tail(steps: Steps, x: Tensor) -> Tensor:
-    return steps.exp(-prims.abs(x), may_cancel=False)
+    return steps.exp(-prims.abs(x))
 
 
 def _logistic(steps: Steps, x: Tensor) -> Tensor:

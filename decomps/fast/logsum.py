@@ -23,7 +23,7 @@ def _logsumexp(steps: Steps, call: Call, x: Tensor, dims: list[int]) -> Traced:
             top, terms, total = maximum, steps.exp(gaps(x, maximum)), rest + 1
         else:
             top = steps.amax(x, dims)
-            terms = steps.stored(steps.exp(gaps(x, top), may_cancel=False))
+            terms = steps.stored(steps.exp(gaps(x, top)))
             total = steps.sum(terms, dims)
         return [showing_overflow(call, x, terms * where(top == -math.inf, 0, upstream / total))]
 

@@ -29,8 +29,8 @@ class Steps:
         forward a fused operand in float32, but save it rounded, so that row totals fit no more."""
         return self.dtype not in HALVES
 
-    def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
-        """`exp(x)` for `x <= 0`. If no later step may cancel, it need be no finer than `dtype`."""
+    def exp(self, x: Tensor) -> Tensor:
+        """`exp(x)` for `x <= 0`."""
         return prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:

@@ -1,0 +1,32 @@
+"""A free reinterpretation of a vector's bits, in Inductor's C++. Importing this loads Inductor."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor.codegen.cpp import DTYPE_TO_CPP, CppVecOverrides
+from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.virtualized import V
+
+from ...refs.compat.missing_api import uses_private_api
+
+_by_lanes = CppVecOverrides.to_dtype_bitcast
+
+
+@uses_private_api
+def _bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+    if {dtype, src_dtype} != {torch.float32, torch.int32}:
+        return _by_lanes(x, dtype, src_dtype)
+    lane, count = DTYPE_TO_CPP[dtype], V.kernel._get_num_vectors(dtype)
+    vector = f"Vectorized<{lane}>" if count == 1 else f"VectorizedN<{lane}, {count}>"
+    return f"c10::bit_cast<at::vec::{vector}>({x})"
+
+
+def compile_with_vector_bitcasts(*args: Any, **kwargs: Any) -> Any:
+    """Inductor's own step for one graph, with the same results.
+
+    Inductor casts bits in a loop over the lanes. With more than 8 of them, that goes through
+    memory and costs more than our inline `exp` saves.
+    """
+    with mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(_bitcast)):
+        return compile_fx_inner(*args, **kwargs)
