@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ...refs.compat.missing_api import private_api, uses_private_api
+from ...refs.core.op import run_whole
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Table = Mapping[OpOverload, Callable[..., Any]]
@@ -38,7 +39,9 @@ def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
     from torch._inductor import config
 
     salts = settings.get(_SALTS, getattr(config, _SALTS))
-    return {**settings, _SALTS: {**salts, "primrefs": fingerprint}}
+    # Under this name it also tells the cache that a graph with a whole ref in it is safe to keep.
+    ours = f"{run_whole.__module__}.{run_whole.__name__}"
+    return {**settings, _SALTS: {**salts, ours: fingerprint}}
 
 
 @uses_private_api

@@ -58,7 +58,8 @@ class Plan:
     def tracing(self, graph: GraphModule) -> Iterator[None]:
         """The context for AOTAutograd to trace `graph` in."""
         # Autograd must see a primitive whole. The table lowers it afterwards.
-        kernels = overrides(self.overloads, self.semantics, Compiled(steps=self.steps))
+        route = Compiled(steps=self.steps)
+        kernels = overrides(self.overloads, self.semantics, route)
         always = {op for o in self.overloads if self._has_own_gradient(o) for op in o.variants}
         # torch's formulas for pow raise on a symbolic base or exponent.
         if_symbolic = {op for o in select("pow") for op in o.variants}
@@ -84,6 +85,7 @@ class Plan:
             sound_caches(graph, self.fingerprint),
             blocks.holding(None),
             _in_force.holding(self),
+            route.taken(),
             hooked_while_tracing(kernels, hook),
             traced_with_strong_zeros() if self.strong_zeros else contextlib.nullcontext(),
         ):

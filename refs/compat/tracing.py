@@ -92,3 +92,15 @@ def beyond_reverse_mode() -> bool:
 @uses_private_api
 def is_view(x: Tensor) -> bool:
     return x._base is not None
+
+
+@uses_private_api
+def whole_for_our_backends(function: Callable[..., Tensor]) -> bool:
+    """Whether Dynamo is tracing for a backend of ours. If so, it puts `function` in unopened."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    is_ours = str(getattr(backend, "_compiler_name", "")).startswith("primrefs")
+    if is_ours:
+        torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
+    return is_ours

@@ -23,6 +23,7 @@ from typing import (
 import torch
 from torch import Tensor
 
+from ..compat.tracing import constant_when_compiled, whole_for_our_backends
 from ..semantics import Semantics, require_semantics
 from . import outputs
 from .arguments import as_operand, require_dtype, require_tensor
@@ -96,6 +97,7 @@ class Op(Generic[_P]):
         self.quirks: list[Callable[[Call], None]] = []
         self.variants: list[_Attached] = []
         self.fast_paths: dict[str, _Attached] = {}
+        self._is_named = _NAMED.setdefault(self.name, self) is self
 
         own = [p for p in inspect.signature(definition).parameters.values() if p.name != "call"]
         self._main, self._names = _with_call(definition), [p.name for p in own]
@@ -136,13 +138,16 @@ class Op(Generic[_P]):
             name = f"{self.name}_"
             require_tensor(name, input)
         dtypes, to_float = signature.dtypes, signature.integers_to_float
-        call = Call(name, semantics, arguments, out, in_place, dtypes, to_float, [], [])
+        call = Call(name, semantics, dict(arguments), out, in_place, dtypes, to_float, [], [])
         self._admit_operands(call)
         signature.admit(call)
         call.promote()
         for quirk in self.quirks:
             quirk(call)
         require_dtype(name, call.dtype, call.dtypes)
+        plain = out is None and not in_place and self._is_named
+        if plain and torch.compiler.is_dynamo_compiling() and _stays_whole():
+            return run_whole(name, [getattr(semantics, x) for x in _CONVENTIONS], **arguments)
         result = signature.evaluate(call, lambda converted: self._compute(call, converted))
         if in_place:
             return outputs.write_in_place(name, result, input)
@@ -184,6 +189,21 @@ class Op(Generic[_P]):
             if variant.applies(call):
                 return variant.function
         return self._main
+
+
+_NAMED: dict[str, Op[...]] = {}
+_CONVENTIONS = tuple(vars(Semantics()))
+
+
+def run_whole(name: str, conventions: Sequence[Any], /, **arguments: Any) -> Tensor:
+    """A ref as one node of Dynamo's graph, so that our backend can take it by its own route."""
+    semantics = Semantics(**dict(zip(_CONVENTIONS, conventions, strict=True)))
+    return _NAMED[name]._run(name, arguments, semantics, None)
+
+
+@constant_when_compiled
+def _stays_whole() -> bool:
+    return whole_for_our_backends(run_whole)
 
 
 def variant(*ops: Op[...], when: Predicate) -> Callable[[_Function], _Function]:

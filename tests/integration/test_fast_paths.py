@@ -1,7 +1,6 @@
 """What the samples do not show of the lean forwards and closed-form backwards."""
 
 import dataclasses
-import itertools
 import math
 
 import pytest
@@ -16,9 +15,10 @@ from edge_program import (
     assert_same_results,
     values_and_gradients,
 )
+from torch._inductor.utils import run_and_get_code
 
 from primrefs import decomps, refs
-from primrefs.decomps.compiled.tuning import InductorSteps, _EightLaneSteps
+from primrefs.decomps.compiled.tuning import InductorSteps
 from primrefs.opinfos.oracles.expected import ulp
 
 
@@ -37,20 +37,37 @@ def worst_ulp(got, exact, size=None):
     return ((got.double() - exact).abs() / unit).max().item()
 
 
-def test_the_written_out_exponentials():
+def test_the_written_out_exponential():
     x = torch.cat([torch.linspace(-112, 0, 400_000), -torch.logspace(-12, 0, 100_000)])
     x = torch.cat([x, torch.tensor([-math.inf, -1e30, 0, math.nan])])
-    single, half = _EightLaneSteps(torch.float32, x.device), InductorSteps(torch.bfloat16, x.device)
-    results = torch.compile(lambda x: (single.exp(x), half.exp(x), half.exp(x, False)))(x)
-    for result in results:
+    steps = InductorSteps(torch.float32, x.device)
+    # A kernel that reads a half type takes two vectors of float32 at a time.
+    results = on_inductor(lambda x, y: (steps.exp(x), steps.exp(y.float())))(x, x[1:].bfloat16())
+    for result, given in zip(results, (x, x[1:].bfloat16()), strict=True):
         assert_same(result[-4:], torch.tensor([0, 0, 1, math.nan]))
-    (fine, careful, rough), x = (result[:-4] for result in results), x[:-4]
-    exact = x.double().exp()
-    assert worst_ulp(fine, exact) <= 1.1
-    # Half types are granted 16 float32 ULP where terms cancel, times 1 - x in the tail.
-    assert worst_ulp(careful[x > -30], exact[x > -30], (exact * (1 - x))[x > -30]) <= 32
-    for result, dtype in itertools.product((careful, rough), (torch.float16, torch.bfloat16)):
-        assert worst_ulp(result.to(dtype), exact) <= 0.7
+        assert worst_ulp(result[:-4], given[:-4].double().exp()) <= 1.1
+
+
+def test_inductor_casts_a_vectors_bits_in_one_step():
+    with torch._inductor.config.patch(force_disable_caches=True):
+        _, (code,) = run_and_get_code(on_inductor(torch.sigmoid), torch.randn(64))
+    assert "at::vec" not in code or ("bit_cast<at::vec" in code and "tmpbuf" not in code)
+
+
+@pytest.mark.parametrize("semantics", [refs.STABLE, refs.ATEN], ids=repr)
+def test_a_compiled_ref_takes_its_fast_path(semantics):
+    names = ["clamp", "logsumexp", "logaddexp", "sigmoid"]
+    program = Saving(portable(RefProgram(semantics), refs.ATEN))
+    got = values_and_gradients(program, names)
+    assert program.extra == []
+    for name, wanted in values_and_gradients(RefProgram(semantics), names).items():
+        assert_same_results(got[name], wanted)
+
+
+def test_other_backends_get_a_refs_primitives():
+    recorder = Recorder()
+    torch.compile(lambda x: refs.relu(x), backend=recorder, fullgraph=True)(torch.ones(2))
+    assert torch.where in [node.target for node in recorder.graphs[0].graph.nodes]
 
 
 @pytest.mark.parametrize(
