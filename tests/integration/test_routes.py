@@ -9,6 +9,7 @@ from primrefs.tools.reports.text import render
 ROUTES = ROOT / "tests" / "routes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "semantics", "ops"),
     [

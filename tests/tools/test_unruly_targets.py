@@ -99,6 +99,11 @@ class TestDerivatives:
         target = form(lambda x: (x.detach() if x.isnan().any() else x).relu())
         assert the_cause(check_relu(target), target).got == "no gradient"
 
+    def test_torchs_own_table_claims_no_gradient_through_its_prims(self):
+        report = check_relu("torch-decomps", ops=["maximum"], regions=["ordinary"])
+        assert report.passed, render(report)
+        assert "no gradient at all" in render(report)
+
     def test_a_backward_cannot_rewrite_the_judges_cotangent(self):
         def relu(x):
             y = x.relu()

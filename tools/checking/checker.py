@@ -66,7 +66,7 @@ def check(
     named = None if ops is None else _specs(ops)
     chosen = list(DTYPES.values()) if dtypes is None else _dtypes(dtypes)
     regions = [] if regions is None else _names("region", regions, _REGIONS)
-    required = _names("requirement", require, REQUIREMENTS)
+    required = _names("requirement", require, list(REQUIREMENTS))
     if semantics is not None and semantics not in PRESETS:
         raise UsageError(unknown("semantics", semantics, PRESETS))
     if jobs is not None and jobs < 1:

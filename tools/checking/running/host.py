@@ -20,7 +20,8 @@ from .state import flushes_subnormals, standard_state
 
 class Host:
     def __init__(self, target: Target, uncaught: tuple[type[BaseException], ...]) -> None:
-        self._target, self.traits, self._uncaught = target, target.traits, uncaught
+        self._target, self.traits = target, target.traits
+        self._uncaught: tuple[type[BaseException], ...] = (MissingTorchAPI, *uncaught)
         # A target whose import turns flushing on computes that way for its users too.
         self._flushes = flushes_subnormals() and not self.traits.is_plain
         self._process = os.getpid()
@@ -31,12 +32,12 @@ class Host:
     ) -> list[Reply]:
         """One call of the target. The numbers are those by which `spoiled` names results."""
         target, batch = self._target, list(requests.values())
-        depths = [target.depth(spec, request) if gradients else Depth.VALUE for request in batch]
         with standard_state(self._flushes) as left:
+            depths = [target.depth(spec, r) if gradients else Depth.VALUE for r in batch]
             try:
                 outcomes = target.run(spec, batch, depths, semantics)
                 replies = [self._reply(*pair) for pair in zip(requests, outcomes, strict=True)]
-            except (MissingTorchAPI, *self._uncaught):
+            except self._uncaught:
                 raise
             except Exception as error:
                 replies = [self._reply(number, Outcome(error)) for number in requests]

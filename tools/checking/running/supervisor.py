@@ -7,6 +7,7 @@ when the checker is gone, and then ends the worker and all that the worker start
 
 import atexit
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -30,6 +31,7 @@ _SECONDS_TO_CLEAN_UP = 2
 def main(descriptor: int) -> NoReturn:
     checker, worker, supervisor = Connection(descriptor), None, os.getpid()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    gc.freeze()  # Or each worker would walk over torch's objects, and so copy them.
     try:
         while True:
             seconds, message = checker.recv()

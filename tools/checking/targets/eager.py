@@ -10,7 +10,13 @@ from .... import decomps
 from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
 from ....refs.semantics import PRESETS
-from ...compat.overloads import as_dispatched, find_overload, returns_several
+from ...compat.overloads import (
+    TORCH_TABLE_SOURCE,
+    as_dispatched,
+    find_overload,
+    returns_several,
+    torch_table,
+)
 from ..evaluation import Depth, Outcome, Request, evaluate
 from ..judging import Standard
 from ..source import Snippet
@@ -130,6 +136,17 @@ def _refused_before_dispatch(overload: Any, request: Request) -> bool:
     """Whether it is torch's Python layer that refuses this call, so that no entry ever sees it."""
     error = evaluate(overload, request, Depth.VALUE).error
     return error is None or "Expected a value of type" in str(error)
+
+
+class TorchDecomps(TableTarget):
+    def __init__(self) -> None:
+        traits = Traits("torch-decomps", is_plain=True)
+        super().__init__(traits, torch_table(), [TORCH_TABLE_SOURCE])
+
+    def depth(self, spec: OpSpec, request: Request) -> Depth:
+        # An entry that is written in torch's prims claims no gradient, as they have no autograd.
+        tried = self._run_one(spec, request, Depth.GRADIENT, "aten")
+        return Depth(tried is None or "backward through prims." not in str(tried.error))
 
 
 class Decomps(TableTarget):

@@ -10,20 +10,18 @@ from typing import Any
 
 import torch
 
-from ...compat.overloads import TORCH_TABLE_SOURCE, is_overload, torch_table
+from ...compat.overloads import is_overload
 from ...errors import UsageError, one_line, unknown
 from .base import Target, Traits
 from .compilers import Compiled, Exported, OnnxRuntime
-from .eager import Aten, Decomps, Refs, TableTarget
+from .eager import Aten, Decomps, Refs, TableTarget, TorchDecomps
 from .traced import Wrapped
 
 PLAIN_TARGETS: dict[str, Callable[[], Target]] = {
     "refs": Refs,
     "decomps": Decomps,
     "aten": Aten,
-    "torch-decomps": lambda: TableTarget(
-        Traits("torch-decomps", is_plain=True), torch_table(), [TORCH_TABLE_SOURCE]
-    ),
+    "torch-decomps": TorchDecomps,
 }
 """Eager code of torch's or ours, which the checker loads into its own process."""
 
