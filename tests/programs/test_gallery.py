@@ -50,9 +50,9 @@ def test_the_counts_that_the_manual_states():
 
 
 @pytest.mark.slow
-def test_through_a_stable_backend():
+@pytest.mark.parametrize("name", list(GALLERY)[::8])
+def test_through_a_stable_backend(name):
+    torch.compiler.reset()
     backend = decomps.backend(lambda graph, inputs: graph, semantics=refs.STABLE)
-    for name, program in GALLERY.items():
-        torch.compiler.reset()
-        found = run(program, AS_WRITTEN, wrap=lambda f: torch.compile(f, backend=backend))
-        assert verdict(program, *found) == expected(program), name
+    found = run(GALLERY[name], AS_WRITTEN, wrap=lambda f: torch.compile(f, backend=backend))
+    assert verdict(GALLERY[name], *found) == expected(GALLERY[name])

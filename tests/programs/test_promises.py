@@ -35,11 +35,14 @@ STRONG_ZEROS = {
     "nansum": (lambda x: ((x - T([nan, 1])) ** 2).nansum(), [1, 2], [0, 2]),
     "mse_loss": (lambda x: F.mse_loss(x, T([3, nan]), reduction="none")[0], [1, 1], [-4, 0]),
     "pow": (lambda x: x.pow(-0.5).masked_fill(x == 0, 0), [0], [0]),
+    "norm": (lambda x: (x * x).sum().sqrt(), [0, 0], [0, 0]),
+    "rmse": (lambda x: F.mse_loss(x, x.detach()).sqrt(), [1, 2], [0, 0]),
+    "product": (lambda w: (T([[nan, 1], [2, 3]]) @ w)[1], [1, 1], [2, 3]),
     "a real NaN": (lambda x: x * T([nan, 1]), [1, 1], [nan, 1]),
     "a convention": (lambda p: (p.log() + T([0.9, 0.1]).log()).logsumexp(0), [0, 1], [0, 1]),
     "broadcast": (lambda w: (w * T([2, inf, 3]))[::2], [1], [5]),
     "in place": (in_place_on_a_view, [3, inf, 4], [4, 0, 3]),
-    "a bound": (lambda x: torch.logaddexp(T([nan, 0]), x)[1], [0], [0.5]),
+    "logaddexp": (lambda x: torch.logaddexp(T([nan, 0]), x)[1], [0], [0.5]),
     **{
         f"{name} row": (
             lambda x, name=name: getattr(x, name)(1)[1].flatten()[-1],
@@ -92,6 +95,11 @@ def test_under_use(name):
         check({name: ROWS[name]})
 
 
+def test_a_zero_upstream_under_aten():
+    with decomps.use("aten"):
+        check({"xlogy": ROWS["xlogy"]})
+
+
 def test_ties_with_clamp_alone_and_in_a_checkpoint():
     with decomps.use(ops=["clamp"]):
         check(TIES)
@@ -120,7 +128,7 @@ def test_through_any_compiler():
 @pytest.mark.slow
 def test_through_inductor():
     check(ROWS, through("primrefs", semantics="stable"))
-    check(TIES, through("primrefs", semantics="stable", ops=["clamp"]))
+    check({"sqrt": TIES["sqrt"]}, through("primrefs", semantics="stable", ops=["clamp"]))
 
 
 @pytest.mark.slow

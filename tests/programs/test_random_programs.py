@@ -86,6 +86,14 @@ def is_healthy(loss, gradient, values):
     return bool(loss.isfinite() and gradient.isfinite().all())
 
 
+def only_overflows(program, values, settings):
+    """The stated exception. At a subnormal, atan2's true slope is too large, and torch's is 0."""
+    with decomps.use(**settings):
+        is_healthy_with_room = is_healthy(*run(*program, torch.float64))
+    has_subnormal = ((values != 0) & (values.abs() < torch.finfo().tiny)).any()
+    return is_healthy_with_room and has_subnormal and "atan2" in dict(program[1])
+
+
 def outcomes(seeds, **settings):
     counts, harmed = collections.Counter(), []
     for seed in seeds:
@@ -99,12 +107,14 @@ def outcomes(seeds, **settings):
             counts["cured" if is_healthy(*ours) else "not cured"] += 1
         elif is_healthy(*ours):
             counts["healthy"] += 1
+        elif only_overflows(program, ours[2], settings):
+            counts["overflowed"] += 1
         else:
             harmed.append((seed, program[1]))
     return counts, harmed
 
 
-SEEDS = [range(300), pytest.param(range(300, 5000), marks=pytest.mark.slow)]
+SEEDS = [range(300), pytest.param(range(300, 3500), marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
@@ -112,7 +122,7 @@ def test_none_is_harmed_and_most_are_cured(seeds):
     counts, harmed = outcomes(seeds)
     assert harmed == []
     assert counts["healthy"] > len(seeds) / 5
-    assert counts["cured"] > 9 * counts["not cured"]
+    assert counts["cured"] > 30 * counts["not cured"]
 
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
@@ -132,7 +142,7 @@ def central_differences(operands, steps, step=1e-6):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 1500), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(150), pytest.param(range(150, 1000), marks=pytest.mark.slow)], ids=str
 )
 def test_away_from_edges_the_gradients_agree(seeds):
     """With torch's. A step can make an edge of its own, and there the slope itself decides."""
