@@ -140,10 +140,10 @@ def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict
 
 
 def _warn_of_tracing() -> None:
-    # Inductor compiles a backward graph when that first runs, and `enable` stands in for Inductor.
-    if not autograd.in_backward_pass() and not (
-        in_force.everywhere and backend_being_fed() == "inductor"
-    ):
+    backend = backend_being_fed() or ""
+    is_ours = backend.startswith("primrefs") or (backend == "inductor" and in_force.everywhere)
+    # Inductor compiles a backward graph when that first runs.
+    if not is_ours and not autograd.in_backward_pass():
         warn_once(
             "decomps.use() does not reach compiled or exported code, and decomps.enable() reaches "
             "Inductor alone. Choose the semantics there, with backend='primrefs' or "

@@ -27,7 +27,7 @@ def warning_of_overflow(name: str, limiting: Kernel) -> Kernel:
     @functools.wraps(limiting)
     def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = limiting(input, *args, **kwargs)
-        if result is not NotImplemented and input.is_floating_point() and input.numel():
+        if result is not NotImplemented and input.is_floating_point():
             _look_at(name, input)
         return result
 
@@ -36,7 +36,7 @@ def warning_of_overflow(name: str, limiting: Kernel) -> Kernel:
 
 def _look_at(name: str, operand: Tensor) -> None:
     if is_cheap_to_read(operand):
-        if operand.detach().max().item() == math.inf:
+        if operand.numel() and operand.detach().max().item() == math.inf:
             _warn(name, users_line())
         return
     global _calls

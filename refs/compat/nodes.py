@@ -175,10 +175,14 @@ class _FirstClone(TorchDispatchMode):
         return result
 
 
-def run_on_view(node: Node, upstream: Gradients) -> tuple[Gradients, Tensor | None]:
+def run_on_view(node: Node, upstream: Gradients) -> tuple[Gradients | None, Tensor | None]:
     """`unsummed_gradients`, and the view's part of the upstream gradient, which the node copies."""
     with _FirstClone() as mode:  # type: ignore[no-untyped-call]
-        return unsummed_gradients(node, upstream), mode.found
+        try:
+            return unsummed_gradients(node, upstream), mode.found
+        except checkpoint.CheckpointError:
+            # Up to torch 2.13, `allow_second_run` cannot reach what this node has saved.
+            return None, mode.found
 
 
 class _KeptHandles(dict[Any, Any]):

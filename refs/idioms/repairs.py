@@ -10,6 +10,9 @@ from torch import Tensor
 from ..compat import nodes
 from ..compat.nodes import Gradients, Node
 from ..compat.tracing import known
+from ..core.promotion import COMPLEX, FLOATS
+
+_DTYPES = frozenset(FLOATS + COMPLEX)
 
 listeners: list[Callable[[str, Tensor], None]] = []
 """Each is told the name of a node, and how many NaN were taken out of one of its gradients."""
@@ -57,7 +60,8 @@ def of_view(gradients: Gradients, upstream: Gradients) -> Gradients | None:
             continue
         unsummed, part = nodes.run_on_view(node, upstream)
         if part is not None:
-            repaired[position] = _without_nan(node, gradient, unsummed[position], part == 0)
+            terms = (unsummed or gradients)[position]
+            repaired[position] = _without_nan(node, gradient, terms, part == 0)
     return tuple(repaired)
 
 
@@ -99,7 +103,7 @@ def _suspects(gradients: Gradients) -> list[tuple[int, Tensor]]:
     """Those that may hold a NaN, with their positions. Off CPU that is all of them."""
     found = []
     for position, x in enumerate(gradients):
-        if x is None or x.layout is not torch.strided or x.is_nested:
+        if x is None or x.dtype not in _DTYPES or x.layout is not torch.strided or x.is_nested:
             continue
         if not nodes.is_cheap_to_read(x):
             is_suspect = not nodes.has_own_rules(x)

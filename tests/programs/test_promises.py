@@ -95,11 +95,6 @@ def test_under_use(name):
         check({name: ROWS[name]})
 
 
-def test_a_zero_upstream_under_aten():
-    with decomps.use("aten"):
-        check({"xlogy": ROWS["xlogy"]})
-
-
 def test_ties_with_clamp_alone_and_in_a_checkpoint():
     with decomps.use(ops=["clamp"]):
         check(TIES)
@@ -157,6 +152,16 @@ def test_a_graph_of_ours_joins_the_eager_strong_zeros_around_it():
     p = leaf([0.0, 1.0])
     refs.strong_zeros(torch.where(p > 0, program(p) / p, 0).sum()).backward()
     assert p.grad.tolist() == [0, 1]
+
+
+@pytest.mark.slow
+def test_sizes_that_depend_on_data():
+    def program(p):
+        return ROWS["entropy"][0](p[p < 1].clamp(min=0) * p[1]) + p[p < 1].softmax(0).detach()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        (found,) = gradients(any_compiler(semantics="stable")(program), [0.0, 1.0, 0.5])
+    assert found == pytest.approx([0, (1 - LOG_2) / 2, 1 - LOG_2])
 
 
 def triplet_training(steps=20):

@@ -198,6 +198,23 @@ def test_in_place_ops_on_views():
     assert strong(scaled_in_place, [0.0, inf, 4.0], [3.0]) == [[0, 0, 3], [4]]
 
 
+def test_an_in_place_op_on_a_view_in_a_checkpoint():
+    def program(x, w):
+        return checkpoint(scaled_in_place, x, w, use_reentrant=False)
+
+    assert strong(program, [0.0, inf, 4.0], [3.0, 3.0]) == [[0, 0, 3], [0, 4]]
+
+
+def test_gradients_that_we_cannot_look_into_pass_untouched():
+    def in_float8(x):
+        y = x.to(torch.float8_e4m3fn)
+        y[:1] = 0
+        return y.float()
+
+    assert strong(in_float8, [1.0, 2.0]) == [[0, 1]]
+    assert strong(lambda x: x.to_sparse().square().to_dense(), [0.0, 2.0]) == [[0, 4]]
+
+
 def test_no_value_is_read_off_cpu():
     def program(x, w):
         return entropy(x * w).sum() + (x.log() * w)[2] + divided_in_place(x, w) + x.norm(dim=0)
