@@ -1,4 +1,4 @@
-"""The checker on each ref in one dtype. The slow tests take every dtype and target."""
+"""The checker on a few samples of each ref. The slow tests take every sample, dtype and target."""
 
 from support import each_spec
 
@@ -8,5 +8,6 @@ from primrefs.tools.reports.text import render
 
 @each_spec
 def test_the_ref_meets_its_oracle(spec):
-    report = check("refs", ops=[spec.name], dtypes=["float32"])
+    regions = ["ordinary", "ties", "edge examples"]
+    report = check("refs", ops=[spec.name], dtypes=["float32"], regions=regions)
     assert report.passed, render(report)
