@@ -11,8 +11,9 @@ from .errors import Interrupted, UsageError
 from .pages import command as explain
 from .reports import diff
 from .running import command as run
+from .watching import command as watch
 
-COMMANDS = (check, explain, diff, run)
+COMMANDS = (check, explain, diff, watch, run)
 """Each has `add_parser(commands)`, which sets `run`. Only `run` may import torch, so that help and
 usage errors do not wait for it."""
 
@@ -27,27 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         command.add_parser(commands)
-
-    watch = commands.add_parser(
-        "watch",
-        help="run a program, and name its lines that sit on an edge",
-        usage="%(prog)s [--json FILE] [--fail] (SCRIPT | -m MODULE) [ARGS ...]",
-        allow_abbrev=False,
-    )
-    watch.set_defaults(run=_watch)
-    watch.add_argument("--json", metavar="FILE", help="write the report as JSON")
-    watch.add_argument("--fail", action="store_true", help="exit 1 if there is a finding")
-    watch.add_argument("-m", action="store_true", help="run a module, as python -m does")
-    watch.add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
-    )
     return parser
-
-
-def _watch(options: argparse.Namespace) -> int:
-    from .watching.command import watch_program
-
-    watch_program(options.command, options.m, options.json, options.fail)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -158,6 +158,34 @@ def test_an_installed_module_is_charged_its_own_line_and_exits_0(write, monkeypa
     assert "not watched: child processes" in err
 
 
+def test_a_nan_in_an_exit_handler_fails_the_run_and_each_rank_keeps_its_report(
+    write, monkeypatch, tmp_path
+):
+    script = write(
+        "train.py",
+        """\
+        import atexit, torch
+        @atexit.register
+        def evaluate():
+            print(torch.tensor(-1.0).log().item())
+        """,
+    )
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    status, out, err = run(*WATCH, "--fail", "--json", "report.json", "train.py")
+    assert (status, out) == (1, "nan\n")
+    assert err.startswith(f"{script}:4: log: made nan from finite numbers\n")
+    assert not (tmp_path / "report.json").exists()
+    (birth,) = json.loads((tmp_path / "report.rank1.json").read_text())["births"]
+    assert (birth["line"], birth["event"]) == (4, "log(-1) = nan in float32")
+
+
+@pytest.mark.slow
+def test_an_ops_error_has_the_traceback_that_python_shows(write):
+    write("train.py", "import torch\ntorch.ones(2) + torch.ones(3)\n")
+    assert assert_runs_as_python("train.py")[0] == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,6 +1,8 @@
 """A watched program keeps its results, errors and memory, and never waits for its device."""
 
 import gc
+import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from watch_support import CURED, each_cured_edge, example
 
 from primrefs.tools import watch
 from primrefs.tools.watching.conditions import count_elements
+from primrefs.tools.watching.nans import ranges
 
 
 @pytest.mark.parametrize(
@@ -61,7 +64,7 @@ def test_a_healthy_loop_is_unchanged_and_reports_nothing():
     plain = train()
     with watch() as report:
         seen = train()
-    assert (report.findings, report.not_watched) == ([], [])
+    assert (report.findings, report.births, report.not_watched) == ([], [], [])
     assert report.calls >= 3 * 6
     torch.testing.assert_close(seen, plain, rtol=0, atol=0)
 
@@ -108,21 +111,76 @@ def test_memory_does_not_grow_with_the_steps():
     assert late - early < 30  # Under one object a step, where a step makes dozens of calls.
 
 
-def test_no_value_is_read_on_the_host_until_the_end(monkeypatch):
+@pytest.mark.parametrize("numerator", [1, 0], ids=["healthy", "failing"])
+def test_backward_passes_leave_no_memory_behind(numerator):
+    def used(steps):
+        for _ in range(steps):
+            (x / numerator).masked_fill(x > 1, -inf).logsumexp(0).backward()
+            x.log()  # No backward pass comes for this node.
+        gc.collect()
+        sys._clear_type_cache()  # It keeps the names that torch looks up.
+        return tracemalloc.get_traced_memory()[0]
+
+    x = leaf([0, 2])
+    with watch():
+        used(3)
+        tracemalloc.start()
+        try:
+            early, late = used(3), used(20)
+        finally:
+            tracemalloc.stop()
+    assert late - early < 20 * 50
+
+
+def test_an_accelerator_is_read_once_for_a_batch_of_ops(monkeypatch):
+    """The CPU is made to wait as an accelerator does."""
+
     def reads(function):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            lists.clear()
             function()
         names = [event.name for event in profile.events()]
-        return sum(name in ("aten::_local_scalar_dense", "aten::nonzero") for name in names)
+        return len(lists) + sum(n in ("aten::_local_scalar_dense", "aten::nonzero") for n in names)
 
-    assert reads(torch.ones(()).item) == 1
-    plain = reads(lambda: meet_every_edge("cpu"))
-    # These two read a tensor without any op.
-    with watch() as report, monkeypatch.context() as patch:
-        for method in ("tolist", "numpy"):
-            patch.setattr(torch.Tensor, method, None)
-        assert reads(lambda: meet_every_edge("cpu")) == plain
-    assert (len(report.findings), report.not_watched) == (len(CURED), [])
+    def step(layers):
+        y = x
+        for _ in range(layers):
+            y = ((y @ y).masked_fill(future, -inf) / 2).softmax(-1).clamp(0, 2)
+        y.sum().backward()
+
+    lists, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: lists.append(1) or tolist(x))
+    monkeypatch.setattr(ranges, "READ_AT_ONCE", set())
+    x, future = torch.rand(3, 3, requires_grad=True), torch.ones(3, 3).triu(1).bool()
+    assert reads(torch.ones(()).item) == reads(torch.ones(2).tolist) == 1
+    with watch() as report:
+        assert reads(lambda: step(1)) == reads(lambda: step(20)) <= 3
+    assert (report.births, report.not_watched) == ([], [])
+
+
+ROUNDS_OTHERWISE_UNDER_A_MODE = {
+    "prod": lambda x: x.prod(1),
+    "cumprod": lambda x: x.cumprod(1),
+    "masked_fill": lambda x: x.masked_fill(x > 0, x[0, 0, 0]),
+    "svdvals": torch.linalg.svdvals,
+    "eigvalsh": torch.linalg.eigvalsh,
+    "eigvals": lambda x: torch.linalg.eigvals(x).abs(),
+    "nuclear norm": lambda x: torch.linalg.matrix_norm(x, "nuc"),
+    "matmul": lambda x: x[:1].detach() @ x,
+}
+
+
+@pytest.mark.parametrize("name", ROUNDS_OTHERWISE_UNDER_A_MODE)
+def test_an_op_that_can_tell_it_is_hooked_keeps_every_bit(name):
+    def outcomes():
+        torch.manual_seed(0)
+        function, x = ROUNDS_OTHERWISE_UNDER_A_MODE[name], torch.randn(3, 9, 9, requires_grad=True)
+        y = function(x)
+        return function(x.detach()), y, torch.autograd.grad(y, x, torch.randn_like(y))
+
+    plain = outcomes()
+    with watch():
+        torch.testing.assert_close(outcomes(), plain, rtol=0, atol=0)
 
 
 @each_cured_edge

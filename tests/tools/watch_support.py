@@ -1,13 +1,28 @@
-"""The edges that `tools.watch` reports, and ways to meet them."""
+"""The edges that `tools.watch` reports, ways to meet them, and the gallery of failing programs."""
 
+import contextlib
+import linecache
+import math
+import re
+import runpy
+import tomllib
+import warnings
+
+import numpy
 import pytest
 import torch
+from support import ROOT, leaf
 
+from primrefs import refs
 from primrefs.opinfos.ops import SPECS
+from primrefs.opinfos.oracles.pointwise import Pointwise
+from primrefs.opinfos.oracles.rowwise import Rowwise
 from primrefs.opinfos.spec import build_args
 from primrefs.tools import watch
 
-CURED = [(spec, edge) for spec in SPECS.values() for edge in spec.edges if edge.cure]
+# The edges of losses are found as births, which test_watch_births.py covers.
+COUNTED = [spec for spec in SPECS.values() if isinstance(spec.oracle, Pointwise | Rowwise)]
+CURED = [(spec, edge) for spec in COUNTED for edge in spec.edges if edge.cure]
 each_cured_edge = pytest.mark.parametrize(
     ("spec", "edge"), CURED, ids=[f"{spec.name}: {edge.name}" for spec, edge in CURED]
 )
@@ -34,3 +49,43 @@ def example(edge, tracked, device="cpu"):
         if position in tracked and torch.is_tensor(x) and x.is_floating_point():
             x.requires_grad_()
     return args
+
+
+def load_gallery(name):
+    return tomllib.loads((ROOT / "tests" / "data" / name).read_text())
+
+
+def run_program(source, path):
+    """Run `source` as the file `path`, and return its variables."""
+    path.write_text(source)
+    linecache.checkcache(str(path))
+    torch.manual_seed(0)
+    names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "refs": refs}
+    names |= {"math": math, "numpy": numpy, "inf": math.inf, "nan": math.nan, "leaf": leaf}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*degrees of freedom")
+        return runpy.run_path(str(path), names)
+
+
+def guilty_lines(source):
+    return {n for n, line in enumerate(source.splitlines(), 1) if line.endswith("# guilty")}
+
+
+def named_lines(report):
+    """The lines of the program that a report names, the first one first."""
+    places = [x for birth in report.births for x in (birth, birth.related) if x]
+    return list(dict.fromkeys(x.line for x in [*places, *report.findings]))
+
+
+def line_by_anomaly_mode(source, path):
+    """The program's innermost line in the forward traceback that anomaly mode prints, if any."""
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        contextlib.suppress(RuntimeError, ValueError),
+        torch.autograd.set_detect_anomaly(True),
+    ):
+        warnings.simplefilter("always")
+        run_program(source, path)
+    traces = [str(w.message) for w in caught if "Traceback of forward call" in str(w.message)]
+    lines = re.findall(rf'{re.escape(str(path))}", line (\d+)', "".join(traces[:1]))
+    return int(lines[-1]) if lines else None

@@ -1,17 +1,22 @@
 """All that watching needs from torch's private APIs, besides the hooks that `decomps` has."""
 
 import contextlib
+import functools
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge, Node
 
 from ...refs.compat.missing_api import private_api, uses_private_api
+from .every_op import hide_from_dynamo, is_tracing, replaced
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -20,6 +25,9 @@ RELAYS = tuple(
     for name in ("_tensor.py", "_ops.py", "overrides.py", "utils/_device.py")
 )
 """Files that pass a call on to the dispatcher, and never make one of their own."""
+
+RUNS_BACKWARD = "_engine_run_backward"
+"""The function from which torch's backward formulas seem to be called."""
 
 with private_api():
     SAFE_SOFTMAX: OpOverload = torch.ops.aten._safe_softmax.default
@@ -42,6 +50,17 @@ def unobserved() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
     ):
         yield
+
+
+@uses_private_api
+def call_unobserved(work: Callable[..., Any], *args: Any) -> Any:
+    """As `unobserved`, in a fraction of the time."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        return work(*args)
 
 
 @uses_private_api
@@ -68,7 +87,7 @@ def has_own_kernels(x: Tensor) -> bool:
 def is_torch_at_work(caller: FrameType) -> bool:
     """Whether the call is from a backward formula, an optimizer or a checkpoint's second run."""
     code = caller.f_code
-    if code.co_name == "_engine_run_backward" or code.co_filename.startswith(f"{TORCH}optim"):
+    if code.co_name == RUNS_BACKWARD or code.co_filename.startswith(f"{TORCH}optim"):
         return True
     frame = caller if torch._C._current_graph_task_id() != -1 else None
     while frame is not None:
@@ -83,3 +102,65 @@ def has_compiled() -> bool:
     """Whether Dynamo has captured a graph in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return utils is not None and bool(utils.counters.get("stats", {}).get("unique_graphs"))
+
+
+BackwardHook = Callable[[Callable[[], Any], Sequence[Tensor | GradientEdge], bool, bool], Any]
+"""Takes a backward pass to run, its roots, whether it fills `.grad`, and `create_graph`."""
+
+
+@contextlib.contextmanager
+def hooked_on_backward(hook: BackwardHook) -> Iterator[None]:
+    """Hook the passes of `backward`, `autograd.grad` and `torch.func`, in every thread."""
+    with private_api():
+        stock = getattr(torch.autograd, RUNS_BACKWARD)
+    is_hooked = True
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(stock, *args, **kwargs)
+        if not is_hooked or is_tracing():
+            return run()
+        return hook(run, args[0], kwargs["accumulate_grad"], args[3])
+
+    hide_from_dynamo(run_backward)
+    with replaced(torch.autograd, RUNS_BACKWARD, run_backward):
+        try:
+            yield
+        finally:
+            is_hooked = False
+
+
+@uses_private_api
+def running_node() -> Node | None:
+    """The node whose backward this thread is in."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+@uses_private_api
+def nodes_so_far() -> int:
+    """How many nodes this thread has made. An op's node is made just before the op runs."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+@uses_private_api
+def number_of(node: Node) -> int:
+    """How many nodes its thread had made before it."""
+    return int(node._sequence_nr())
+
+
+def op_of(node: Node) -> str:
+    """`log_softmax` for `LogSoftmaxBackward0`."""
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition(":")[2])
+    return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name).lower()
+
+
+@uses_private_api
+def saved_by(node: Node) -> dict[str, Tensor]:
+    """What the node still holds of its forward call, unless getting it would run a hook."""
+    saved = {}
+    for raw in dir(node):
+        if raw.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError, AttributeError):
+                if getattr(node, raw).unpack_hook is None:
+                    saved[raw.removeprefix("_raw_saved_")] = getattr(node, raw.removeprefix("_raw"))
+    return {name: x for name, x in saved.items() if isinstance(x, Tensor)}

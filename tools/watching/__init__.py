@@ -1,1 +1,5 @@
-"""`primrefs watch`: the lines of a running program at which an op meets a harmful edge."""
+"""`primrefs watch`: where a running program's NaN is born, and which harmful edges it meets.
+
+`nans/` does the first. For the second, `observer` sees the ops that have edge tables, and has
+`conditions` count their edges. `session` joins the two.
+"""

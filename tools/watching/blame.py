@@ -4,27 +4,56 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from ... import decomps, opinfos, refs, tools
+from torch.autograd.graph import Node
+
+from ... import decomps, opinfos, refs
 from ...decomps.compat import dispatcher
 from ...decomps.eager import blocks as eager
-from ..compat.autograd import RELAYS, TORCH, is_torch_at_work
+from ...refs.compat import missing_api
+from ..compat import autograd, every_op
 
-_OURS = tuple(os.path.dirname(p.__file__ or "") + os.sep for p in (refs, decomps, opinfos, tools))
 _HERE = os.path.dirname(__file__)
+_OURS = tuple(
+    os.path.dirname(str(inside)) + os.sep
+    for inside in (refs.__file__, decomps.__file__, opinfos.__file__, _HERE)
+)
 _LAUNCHER = os.path.join(_HERE, "launcher.py")
-_RELAYS = {*RELAYS, dispatcher.__file__, eager.__file__, os.path.join(_HERE, "observer.py")}
+_RELAYS = {
+    *autograd.RELAYS,
+    *(module.__file__ for module in (dispatcher, eager, autograd, every_op, missing_api)),
+    os.path.join(_HERE, "observer.py"),
+    *(os.path.join(_HERE, "nans", name) for name in ("passes.py", "tracer.py")),
+}
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-_TORCH = (TORCH, "<eval_with_key>")
+_TORCH = (autograd.TORCH, "<eval_with_key>")
+_USER, _LIBRARY, _IN_TORCH, _ELSEWHERE = range(4)
 
 
 class Line(NamedTuple):
     file: str
     number: int
+
+
+class Site(NamedTuple):
+    """Where a call was made."""
+
+    line: Line
+    """The innermost line outside all libraries, or else the innermost one outside torch."""
+    library: Line | None = None
+    """The line within it that ran the op: a library's, or else torch's."""
+    op: str | None = None
+    """Its name, if the call is part of an op that has an edge table."""
+    is_ours: bool = False
+    """Whether it is a step of a ref."""
+    is_derived: bool = False
+    """Whether it is a step of a backward formula, recorded for a second derivative."""
+
+
+NOWHERE = Site(Line("<no Python line>", 0))
 
 
 def caller() -> FrameType | None:
@@ -37,37 +66,83 @@ def caller() -> FrameType | None:
 
 def is_blameless(frame: FrameType) -> bool:
     """A call from inside a ref is cured already, and the user did not write one of torch's."""
-    return frame.f_code.co_filename.startswith(_OURS) or is_torch_at_work(frame)
+    return frame.f_code.co_filename.startswith(_OURS) or autograd.is_torch_at_work(frame)
 
 
-def users_line(frame: FrameType) -> Line:
-    """The innermost line outside all libraries, or else the innermost one outside torch."""
-    nearest = min(_outwards(frame), key=_distance, default=frame)
-    return Line(nearest.f_code.co_filename, nearest.f_lineno)
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None and frame.f_code.co_filename != _LAUNCHER:
-        yield frame
-        if _distance(frame) == 0:
-            return
+def is_primrefs_at_work(frame: FrameType | None) -> bool:
+    """Whether the innermost code that is not torch's or Python's is ours."""
+    while frame is not None and _distance(frame) > _LIBRARY:
+        if frame.f_code.co_filename.startswith(_OURS):
+            return True
         frame = frame.f_back
+    return False
+
+
+def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
+    """None for a call that the program did not write: a backward formula's, or primrefs' own."""
+    nearest: dict[int, Line] = {}
+    is_ours = False
+    while frame is not None and _USER not in nearest:
+        code = frame.f_code
+        if code.co_name == autograd.RUNS_BACKWARD and _LIBRARY not in nearest:
+            return None
+        if code.co_name == autograd.RUNS_BACKWARD or code.co_filename == _LAUNCHER:
+            break
+        if code.co_filename not in _RELAYS:
+            is_ours = is_ours or code.co_filename.startswith(_OURS)
+            if (distance := _distance(frame)) not in nearest:
+                nearest[distance] = Line(code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    lines = [nearest[d] for d in (_USER, _LIBRARY, _IN_TORCH) if d in nearest]
+    if not lines or (is_ours and min(nearest) == _IN_TORCH):
+        return None
+    return _shared(lines[0], lines[1] if len(lines) > 1 else None, op, is_ours)
+
+
+def derived(site: Site, op: str) -> Site:
+    return _shared(site.line, site.library, site.op or op, site.is_ours, True)
+
+
+_shared = functools.lru_cache(maxsize=1 << 14)(Site)
+
+
+class NodeSites:
+    """The sites at which a thread made its latest autograd nodes, in memory of a fixed size."""
+
+    _SIZE = 1 << 17
+
+    def __init__(self) -> None:
+        self._sites: list[Site | None] = [None] * self._SIZE
+        self._end = autograd.nodes_so_far() - 1
+
+    def is_behind(self) -> bool:
+        return self._end < autograd.nodes_so_far()
+
+    def catch_up(self, site: Site | None) -> None:
+        """The newest node is this op's. Any before it were added to the last op's result."""
+        end, last = autograd.nodes_so_far(), self._sites[(self._end - 1) % self._SIZE]
+        for number in range(max(self._end, end - self._SIZE), end):
+            self._sites[number % self._SIZE] = site if number == end - 1 else last
+        self._end = end
+
+    def of(self, node: Node) -> Site | None:
+        number = autograd.number_of(node)
+        return self._sites[number % self._SIZE] if 0 < self._end - number <= self._SIZE else None
 
 
 def _distance(frame: FrameType) -> int:
     file = frame.f_code.co_filename
     if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
-        return 2  # Generated code, whose lines nobody can look up.
+        return _IN_TORCH  # Generated code, whose lines nobody can look up.
     return _distance_of_file(file)
 
 
 @functools.lru_cache(maxsize=4096)
 def _distance_of_file(file: str) -> int:
-    """0 for the user's code, 1 for a library, 2 for torch, and 3 for Python and primrefs."""
     if file.startswith(_OURS):
-        return 3
-    if file.startswith(_TORCH):
-        return 2
+        return _ELSEWHERE
+    if file.startswith(_TORCH) or f"{os.sep}torchinductor_" in file:
+        return _IN_TORCH
     if {"site-packages", "dist-packages"} & set(Path(file).parts):
-        return 1
-    return 3 if file.startswith(_PYTHON) else 0
+        return _LIBRARY
+    return _ELSEWHERE if file.startswith(_PYTHON) else _USER

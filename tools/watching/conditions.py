@@ -26,7 +26,7 @@ def watched_ops() -> dict[OpOverload, OpSpec]:
     ops = {}
     for spec in SPECS.values():
         cured = [edge for edge in spec.edges if edge.cure]
-        if not cured:
+        if not cured or not isinstance(spec.oracle, Pointwise | Rowwise):
             continue
         packets = [getattr(torch.ops.aten, spec.aten_name or spec.name)]
         if spec.kernel is not None:

@@ -16,6 +16,8 @@ from ..errors import UsageError
 Ending = SystemExit | KeyboardInterrupt
 """What to raise for this process to end as the program would have."""
 
+_HOOKS = ("primrefs.tools.", "primrefs.decomps.compat.dispatcher", "primrefs.decomps.eager.")
+
 
 def run(program: str, arguments: Sequence[str], is_module: bool) -> Ending:
     """Returns once the program's threads have ended too, and its last words are on stderr."""
@@ -81,9 +83,22 @@ def _after_exit(exit: SystemExit) -> SystemExit:
     return SystemExit(1)
 
 
+def _drop_hooks(trace: types.TracebackType | None) -> None:
+    """Take out the frames by which our hooks passed a call on, and torch's that they called."""
+    is_relayed = False
+    while trace is not None and (inner := trace.tb_next) is not None:
+        module = str(inner.tb_frame.f_globals.get("__name__"))
+        is_relayed = module.startswith(_HOOKS) or (is_relayed and module == "torch._ops")
+        if is_relayed:
+            trace.tb_next = inner.tb_next
+        else:
+            trace = inner
+
+
 def _show(error: BaseException) -> None:
     """Print the traceback that Python would, which has none of this file's frames."""
     trace = error.__traceback__
     while trace is not None and trace.tb_frame.f_globals is globals():
         trace = trace.tb_next
+    _drop_hooks(trace)
     sys.excepthook(type(error), error.with_traceback(trace), trace)

@@ -2,49 +2,70 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...decomps.compat.dispatcher import Kernel, on_fake_tensors, tracing_context
+from ...decomps.compat.dispatcher import Kernel
 from ...decomps.overrides import refs_take
 from ...opinfos.spec import OpSpec
 from ..compat import autograd as internals
+from ..compat.every_op import is_tracing
 from ..errors import one_line
 from . import blame, conditions
-from .blame import Line
+from .blame import Site
 from .report import Gap
 
+COMPILED = "compiled or exported code"
 
-class Site(NamedTuple):
-    line: Line
+
+class Met(NamedTuple):
+    site: Site
     spec: OpSpec
     edge: str
+
+
+class Total(NamedTuple):
+    met: Met
+    calls: int
+    elements: int
+    is_cleared: bool
+    """A backward pass ran through such a call, and its loss and gradients were finite."""
+
+
+_Key = tuple[Met, torch.Stream | None]
+"""Two streams could not add to one tensor without waiting for each other."""
 
 
 class _Enclosing(threading.local):
     """What the calls that are under way on this thread leave for those nested in them."""
 
     is_judged = False
+    op: str | None = None
     tracked: frozenset[int] | None = None
     """The operands whose gradients the enclosing `torch.func` transforms track."""
 
 
 class Observer:
-    """Counts stay on their devices until the end: two numbers for each line, op and edge."""
+    """Counts stay on their devices until the end: three numbers for each line, op and edge."""
 
     def __init__(self, specs: Mapping[OpOverload, OpSpec]) -> None:
         self.calls = 0
         self.gaps: dict[Gap, None] = {}
+        self.is_traced: Callable[[], bool] = lambda: True
         self._specs = specs
         self._process = os.getpid()
         self._enclosing = _Enclosing()
         self._lock = threading.Lock()
-        self._counts: dict[tuple[Site, torch.Stream | None], Tensor] = {}
+        self._counts: dict[_Key, Tensor] = {}
+        self._ran_through: list[dict[_Key, Tensor]] = []
+
+    @property
+    def op_under_way(self) -> str | None:
+        return self._enclosing.op
 
     def __call__(
         self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -58,27 +79,38 @@ class Observer:
         enclosing.is_judged = True
         try:
             frame = blame.caller()
-            if op not in self._specs or frame is None or blame.is_blameless(frame):
+            if op not in self._specs or (frame is not None and blame.is_blameless(frame)):
                 return stock(*args, **kwargs)
-            if on_fake_tensors() or tracing_context() is not None:
-                self._note_gap("compiled or exported code", frame)
+            if frame is None:
+                if internals.running_node() is None:
+                    self.note_gap("the edges of calls from no Python line, as in torch.jit.fork")
                 return stock(*args, **kwargs)
+            site = blame.site_of(frame, self._specs[op].name)
+            if site is None:
+                return stock(*args, **kwargs)
+            if is_tracing():
+                self.note_gap(COMPILED, site)
+                return stock(*args, **kwargs)
+            if not self.is_traced():
+                self.note_gap("NaN in a thread that began before the watch")
+            enclosing.op = site.op
             tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
             tracked = frozenset(i for i, x in tensors.items() if internals.is_tracked(x))
             tracked |= outer or frozenset()
             if any(map(internals.is_transformed, tensors.values())):
                 enclosing.is_judged, enclosing.tracked = False, tracked
                 return stock(*args, **kwargs)
-            return self._judge(self._specs[op], tracked, frame, stock, args, kwargs)
+            return self._judge(self._specs[op], tracked, site, stock, args, kwargs)
         finally:
             # Under a transform, whatever follows the unwrapped call is its derivative's formula.
             enclosing.is_judged, enclosing.tracked = outer is not None, outer
+            enclosing.op = None
 
     def _judge(
         self,
         spec: OpSpec,
         tracked: frozenset[int],
-        frame: FrameType,
+        site: Site,
         stock: Kernel,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -96,33 +128,49 @@ class Observer:
             obstacle = f"whose check failed with {one_line(error)}"
         result = stock(*args, **kwargs)
         if obstacle is not None:
-            self._note_gap(f"{spec.name} {obstacle}", frame)
+            self.note_gap(f"{spec.name} {obstacle}", site)
             return result
-        line = blame.users_line(frame)
+        met = {(Met(site, spec, edge), _stream(n.device)): n for edge, n in counts.items()}
         with self._lock, internals.unobserved():
             self.calls += 1
-            for edge, elements in counts.items():
-                # Two streams could not add to one tensor without waiting for each other.
-                key = Site(line, spec, edge), _stream(elements.device)
-                new = torch.stack([elements.sign(), elements])
-                self._counts[key] = new + self._counts[key] if key in self._counts else new
+            for key, n in met.items():
+                self._add(key, torch.stack([n.sign(), n, torch.zeros_like(n)]))
+            node = result.grad_fn if met and isinstance(result, Tensor) else None
+        if node is not None:
+            node.register_prehook(lambda gradients: self._ran_through.append(met))
         return result
 
-    def _note_gap(self, what: str, frame: FrameType) -> None:
-        line = blame.users_line(frame)
-        self.gaps[Gap(what=what, file=line.file, line=line.number)] = None
+    def _add(self, key: _Key, counts: Tensor) -> None:
+        self._counts[key] = counts + self._counts[key] if key in self._counts else counts
 
-    def totals(self) -> Iterator[tuple[Site, int, int]]:
-        """Each edge that was met, with its calls and elements. This waits for the devices."""
-        totals: dict[Site, tuple[int, int]] = {}
+    def end_pass(self, is_clean: bool) -> None:
+        """A backward pass has ended. If all was finite, the edges on its way did no harm."""
+        with self._lock:
+            calls, self._ran_through = self._ran_through, []
+            for met in calls if is_clean else ():
+                for key, n in met.items():
+                    self._add(key, torch.stack([torch.zeros_like(n), torch.zeros_like(n), n]))
+
+    def note_gap(self, what: str, site: Site | None = None) -> None:
+        file, line = site.line if site else (None, None)
+        self.gaps[Gap(what=what, file=file, line=line)] = None
+
+    def totals(self) -> list[Total]:
+        """One for each line, op and edge that was met. This waits for the devices."""
+        totals: dict[object, Total] = {}
         with self._lock, internals.unobserved():
-            for (site, stream), counts in self._counts.items():
+            for (met, stream), counts in self._counts.items():
                 if stream is not None:
                     stream.synchronize()
-                calls, elements = counts.tolist()
-                before = totals.get(site, (0, 0))
-                totals[site] = before[0] + calls, before[1] + elements
-        return ((site, calls, elements) for site, (calls, elements) in totals.items() if calls)
+                calls, elements, cleared = counts.tolist()
+                if calls:
+                    key = met.site.line, met.spec, met.edge
+                    old = totals.get(key, Total(met, 0, 0, True))
+                    is_cleared = old.is_cleared and cleared > 0
+                    totals[key] = Total(
+                        old.met, old.calls + calls, old.elements + elements, is_cleared
+                    )
+        return list(totals.values())
 
 
 def _stream(device: torch.device) -> torch.Stream | None:

@@ -1,6 +1,6 @@
-"""How much longer a training step of distilgpt2 takes under watch. It needs transformers.
+"""How much longer a training step of distilgpt2 takes under watch, and under anomaly mode.
 
-python -m primrefs.tools.watching.overhead
+It needs transformers: python -m primrefs.tools.watching.overhead
 """
 
 import importlib
@@ -12,6 +12,8 @@ import torch
 from .session import watch_silently
 
 BATCH, TOKENS, ROUNDS = 2, 128, 7
+
+_STEP = "optimizer.zero_grad(); model(tokens, labels=tokens).loss.backward(); optimizer.step()"
 
 
 def main() -> None:
@@ -25,15 +27,19 @@ def main() -> None:
         print(f"{attention} attention: {_compare(model.train(), model.config.vocab_size)}")
 
 
-def _per_call(calls: int = 5000) -> str:
+def _seconds(source: str, **names: object) -> float:
+    """It runs as a user's code: a call from this package would pass for a ref's."""
+    program = compile(source, "<a program>", "exec")
+    start = time.process_time()
+    exec(program, names)
+    return time.process_time() - start
+
+
+def _per_call(calls: int = 2000) -> str:
     x = torch.full((64,), 0.5, requires_grad=True)
 
     def microseconds() -> float:
-        start = time.process_time()
-        for _ in range(calls):
-            # A direct call from this package would pass for a ref's, and go unchecked.
-            torch.nn.functional.softmax(x, 0)
-        return (time.process_time() - start) / calls * 1e6
+        return _seconds(f"for _ in range({calls}): x.softmax(0)", x=x) / calls * 1e6
 
     plain = microseconds()
     with watch_silently() as report:
@@ -46,23 +52,25 @@ def _compare(model: torch.nn.Module, vocabulary: int) -> str:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
     def step() -> float:
-        start = time.process_time()
-        optimizer.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-        return time.process_time() - start
+        return _seconds(_STEP, model=model, tokens=tokens, optimizer=optimizer)
 
     step()
-    plain, watched = [], []
+    plain, watched, anomalous = [], [], []
     for _ in range(ROUNDS):
         plain.append(step())
         with watch_silently() as report:
             watched.append(step())
-    ratios = sorted(b / a for a, b in zip(plain, watched, strict=True))
+        with torch.autograd.set_detect_anomaly(True):
+            anomalous.append(step())
     return (
-        f"{statistics.median(plain):.2f} s plain, {statistics.median(watched):.2f} s watched, "
-        f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); {report}"
+        f"{statistics.median(plain):.2f} s plain, {_ratio(watched, plain)} watched, "
+        f"{_ratio(anomalous, plain)} under anomaly mode; {report}"
     )
+
+
+def _ratio(times: list[float], plain: list[float]) -> str:
+    ratios = sorted(a / b for a, b in zip(times, plain, strict=True))
+    return f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
 if __name__ == "__main__":

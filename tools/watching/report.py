@@ -3,6 +3,7 @@
 import json
 import textwrap
 from dataclasses import asdict, dataclass, field
+from typing import Literal
 
 from ..reports.text import columns, count
 
@@ -17,6 +18,16 @@ class Answer:
 
     def __str__(self) -> str:
         return f"value {self.value}" + (f", gradient {self.gradient}" if self.gradient else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    file: str
+    line: int
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + f": {self.source}" * bool(self.source)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +47,40 @@ class Finding:
     """What the installed torch gives for the example."""
     stable: Answer
     cure: str
+    library: Place | None = None
+    """The line of a library that ran the op."""
+    harmless: bool = False
+    """A backward pass ran through it, and the loss and the gradients were finite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Related(Place):
+    """Another line of the same story."""
+
+    role: Literal["from", "then", "forward"]
+    event: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """The birth of a NaN or an infinity that mattered."""
+
+    file: str
+    line: int
+    source: str
+    library: Place | None
+    op: str
+    what: str
+    step: int
+    backward: bool
+    event: str
+    related: Related | None
+    reached: Literal["loss", "gradient", "result"]
+    passes: int
+    cure: str
+    gradient: Literal["exact", "convention"] | None
+    """What the gradient is under `use()`, if that is the cure."""
+    harmless: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,32 +102,74 @@ class WatchReport:
     """How many calls of the watched ops were seen."""
     findings: list[Finding] = field(default_factory=list)
     not_watched: list[Gap] = field(default_factory=list)
+    births: list[Cause] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        """Whether there is a birth or a finding that is not harmless."""
+        return not all(x.harmless for x in self.births) or not all(
+            x.harmless for x in self.findings
+        )
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
 
     def __str__(self) -> str:
+        # An edge on a line where a NaN was born is the same news.
+        told = {(x.file, x.line) for birth in self.births for x in (birth, birth.related) if x}
+        findings = [f for f in self.findings if (f.file, f.line) not in told]
+        entries: list[Cause | Finding] = [*self.births, *findings]
         lines = []
-        for finding in self.findings:
-            lines += [*self._describe(finding), ""]
+        for entry in sorted(entries, key=lambda entry: entry.harmless):
+            lines += [*self._describe(entry), ""]
         for gap in self.not_watched:
             lines.append(f"{gap.file}:{gap.line}: " * bool(gap.file) + f"not watched: {gap.what}")
-        found = count(len(self.findings), "finding") if self.findings else "no findings"
-        return "\n".join(
-            [*lines, f"primrefs watch: {found} in {count(self.calls, 'watched call')}"]
-        )
+        harmless = sum(entry.harmless for entry in entries)
+        found = count(len(entries) - harmless, "finding") if self.failed else "no findings"
+        summary = f"primrefs watch: {found} in {count(self.calls, 'watched call')}"
+        return "\n".join([*lines, summary + f", and {harmless} harmless" * bool(harmless)])
 
-    def _describe(self, finding: Finding) -> list[str]:
-        rows: list[list[object]] = [
+    def _describe(self, entry: Cause | Finding) -> list[str]:
+        if isinstance(entry, Cause):
+            title, rows = entry.what, _story(entry)
+        else:
+            title, rows = entry.edge, self._edge(entry)
+        title = f"{entry.file}:{entry.line}: {entry.op}: {title}" + " (harmless)" * entry.harmless
+        if entry.harmless:
+            return [title]
+        library: list[list[object]] = [["run by", entry.library]] if entry.library else []
+        return [
+            title,
+            *[f"    {entry.source}"] * bool(entry.source),
+            *(f"  {line}" for line in columns(library + rows + _wrapped("cure", entry.cure))),
+        ]
+
+    def _edge(self, finding: Finding) -> list[list[object]]:
+        return [
             ["met by", f"{count(finding.elements, 'element')} in {count(finding.calls, 'call')}"],
             ["example", finding.example],
             [f"torch {self.torch}", finding.torch],
             ["STABLE", finding.stable],
+            *_wrapped("", finding.says),
         ]
-        rows += [["", line] for line in textwrap.wrap(finding.says, 76)]
-        rows.append(["cure", finding.cure])
-        return [
-            f"{finding.file}:{finding.line}: {finding.op}: {finding.edge}",
-            *[f"    {finding.source}"] * bool(finding.source),
-            *(f"  {line}" for line in columns(rows)),
-        ]
+
+
+_REACHED = {
+    "loss": "the loss",
+    "gradient": "a leaf's gradient",
+    "result": "a result that nothing discarded",
+}
+
+
+def _story(birth: Cause) -> list[list[object]]:
+    rows = _wrapped("when", f"step {birth.step}, {'backward' if birth.backward else 'forward'}")
+    rows += _wrapped("values", birth.event)
+    if birth.related:
+        rows += [[birth.related.role, birth.related], *_wrapped("", birth.related.event)]
+    steps = f", in {count(birth.passes, 'step')}" * bool(birth.passes)
+    return [*rows, ["reached", _REACHED[birth.reached] + steps]]
+
+
+def _wrapped(label: str, text: str) -> list[list[object]]:
+    lines = textwrap.wrap(text, 84, break_on_hyphens=False, break_long_words=False)
+    return [[label * (i == 0), line] for i, line in enumerate(lines)]

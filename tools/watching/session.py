@@ -1,6 +1,7 @@
 """A watch from its start to its report."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import linecache
 import multiprocessing.process
@@ -11,14 +12,21 @@ from collections.abc import Iterator
 
 import torch
 
-from ...decomps.eager.blocks import observing
+from ...decomps.eager.blocks import observing, suspended
 from ..checking.answers import edge_requests, show_gradients, show_value
 from ..checking.evaluation import Depth, evaluate
 from ..checking.source import show_call
 from ..compat import autograd as internals
+from ..compat.every_op import WHOLE_OPS, hooked_on_every_op
+from .blame import Line
 from .conditions import watched_ops
-from .observer import Observer, Site
-from .report import Answer, Finding, Gap, WatchReport
+from .nans import cures
+from .nans.births import How
+from .nans.cures import is_at
+from .nans.passes import Judge, Verdict
+from .nans.tracer import Tracer
+from .observer import COMPILED, Observer, Total
+from .report import Answer, Cause, Finding, Gap, Place, Related, WatchReport
 
 _forks = 0
 
@@ -59,26 +67,102 @@ def watch_silently() -> Iterator[WatchReport]:
     with internals.unobserved():
         specs = watched_ops()
     observer = Observer(specs)
+    tracer = Tracer(observer)
+    judge = Judge(tracer, observer)
     children = _children_so_far()
-    if internals.has_compiled():
+    if compiled_before := internals.has_compiled():
         report.not_watched.append(Gap(what="code that was compiled before the watch began"))
     try:
-        with observing({**specs, internals.SAFE_SOFTMAX: None}, observer):
+        with (
+            observing({**specs, internals.SAFE_SOFTMAX: None}, observer),
+            observing(dict.fromkeys(WHOLE_OPS), tracer.run_whole),
+            internals.hooked_on_backward(judge),
+            hooked_on_every_op(tracer) as observer.is_traced,
+        ):
             yield report
     finally:
+        _conclude(report, judge.verdicts(), _findings(observer.totals()))
         report.calls = observer.calls
+        is_noted = compiled_before or any(gap.what == COMPILED for gap in observer.gaps)
+        if internals.has_compiled() and not is_noted:
+            observer.note_gap(COMPILED)
         report.not_watched += observer.gaps
         if children != _children_so_far():
             report.not_watched.append(Gap(what="child processes, such as DataLoader workers"))
-        report.findings += _findings(list(observer.totals()))
 
 
-def _findings(totals: list[tuple[Site, int, int]]) -> list[Finding]:
+def _conclude(report: WatchReport, verdicts: list[Verdict], findings: list[Finding]) -> None:
+    """Where an edge gave birth to a NaN, the two share their harm and their cure."""
+    for verdict in verdicts:
+        birth = verdict.birth
+        is_told = any(is_at(f, birth) and not f.harmless for f in findings)
+        if is_told and verdict.reached == "result" and birth.origin.how is not How.MADE:
+            continue
+        cure = cures.prescribe(birth, verdict.reached == "gradient", findings)
+        report.births.append(_cause(verdict, cure))
+        findings = [
+            dataclasses.replace(f, cure=cure.text, harmless=False)
+            if not verdict.is_harmless and (is_at(f, birth) or is_at(f, birth.origin))
+            else f
+            for f in findings
+        ]
+    report.findings += findings
+
+
+_WHAT = {
+    How.MADE: "made {} from finite numbers",
+    How.WRITTEN: "{} was written here",
+    How.DATA: "{} came in with the data, or from code that was not watched",
+    How.UNSET: "memory that was never filled holds NaN or inf",
+    How.UNSEEN: "{} was seen, and is not explained",
+}
+
+
+def _cause(verdict: Verdict, cure: cures.Cure) -> Cause:
+    """The origin leads, unless it is a mask: then the op that could not take the mask does."""
+    birth, origin = verdict.birth, verdict.birth.origin
+    lead, what = origin, _WHAT[origin.how].format(origin.value)
+    related = None
+    if birth is not origin and origin.how is How.WRITTEN and not origin.is_nan:
+        lead, what = birth, f"made {birth.value} from an infinity"
+        event = f"{origin.op} wrote {origin.value}"
+        related = Related(**vars(_place(origin.site.line)), role="from", event=event)
+    elif origin.forward is not None:
+        related = Related(**vars(_place(origin.forward.line)), role="forward", event="")
+    elif birth is not origin and origin.node is None:
+        related = Related(**vars(_place(birth.site.line)), role="then", event=birth.event)
+    if verdict.is_harmless:
+        what, cure = (
+            "overflowed in steps that the GradScaler skipped",
+            cures.Cure("none is needed."),
+        )
+    return Cause(
+        **vars(_place(lead.site.line)),
+        library=lead.site.library and _place(lead.site.library),
+        op=lead.op,
+        what=what,
+        step=lead.step,
+        backward=lead.node is not None,
+        event=lead.event,
+        related=related,
+        reached=verdict.reached,
+        passes=verdict.passes,
+        cure=cure.text,
+        gradient=cure.gradient,
+        harmless=verdict.is_harmless,
+    )
+
+
+def _place(line: Line) -> Place:
+    return Place(file=line.file, line=line.number, source=linecache.getline(*line).strip())
+
+
+def _findings(totals: list[Total]) -> list[Finding]:
     findings: list[Finding] = []
 
     def describe() -> None:
-        with torch.autograd.set_detect_anomaly(False):
-            findings.extend(_finding(*total) for total in totals)
+        with torch.autograd.set_detect_anomaly(False), suspended():
+            findings.extend(map(_finding, totals))
 
     # A new thread is in none of the program's modes, so the examples run on plain torch.
     if totals:
@@ -90,9 +174,9 @@ def _findings(totals: list[tuple[Site, int, int]]) -> list[Finding]:
     return findings
 
 
-def _finding(site: Site, calls: int, elements: int) -> Finding:
-    spec = site.spec
-    edge = next(edge for edge in spec.edges if edge.name == site.edge)
+def _finding(total: Total) -> Finding:
+    site, spec, name = total.met
+    edge = next(edge for edge in spec.edges if edge.name == name)
     assert edge.cure is not None
     request = edge_requests(spec, dtype=edge.dtype)[edge.name]
     installed, stable = (
@@ -100,17 +184,19 @@ def _finding(site: Site, calls: int, elements: int) -> Finding:
         for function in (spec.torch_op or spec.op, spec.op)
         for outcome in [evaluate(function, request, Depth.GRADIENT)]
     )
+    # A finite gradient clears an edge only if its harm would have shown as NaN or inf.
+    shows = cures.is_not_finite(installed.gradient) or cures.is_not_finite(installed.value)
     return Finding(
-        file=site.line.file,
-        line=site.line.number,
-        source=linecache.getline(*site.line).strip(),
+        **vars(_place(site.line)),
         op=spec.name,
         edge=edge.name,
-        calls=calls,
-        elements=elements,
+        calls=total.calls,
+        elements=total.elements,
         says=edge.says,
         example=show_call(spec.name, request.call, torch.float32),
         torch=installed,
         stable=stable,
         cure=edge.cure,
+        library=site.library and _place(site.library),
+        harmless=total.is_cleared and shows,
     )

@@ -1,0 +1,283 @@
+"""Which NaN matter to `tools.watch`, what it says of them, and the healthy runs it leaves alone."""
+
+import importlib
+import json
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import inf, leaf, nan
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from watch_support import watched
+
+from primrefs import decomps, refs
+from primrefs.tools import watch
+
+
+def assert_silent(report):
+    assert (report.births, report.findings, report.not_watched) == ([], [], [])
+
+
+def test_a_birth_has_its_step_its_operands_and_the_op_where_it_became_nan(capsys):
+    x = leaf([3, 2])
+    with watch() as report:
+        for step in range(4):
+            logs = (x - step).relu().log()
+            (logs * (x > step)).sum().backward()
+    (birth,) = json.loads(report.to_json())["births"]
+    assert (birth["op"], birth["source"]) == ("log", "logs = (x - step).relu().log()")
+    assert (birth["step"], birth["backward"], birth["passes"]) == (3, False, 2)
+    assert (birth["reached"], birth["event"]) == ("loss", "log(0) = -inf at [1] of float32[2]")
+    assert birth["related"]["line"] == birth["line"] + 1
+    assert birth["related"]["event"] == "mul(-inf; 0) = nan at [1] of float32[2]"
+    err = capsys.readouterr().err
+    assert err.startswith(f"{__file__}:{birth['line']}: log: made -inf from finite numbers\n")
+    assert "primrefs watch: 1 finding in" in err
+
+
+def test_a_birth_in_a_backward_formula_shows_the_forward_operand():
+    (birth,) = watched(lambda: leaf([0.5, 0]).pow(0.25).sum().backward()).births
+    assert (birth.op, birth.backward, birth.reached) == ("pow", True, "gradient")
+    assert birth.event.endswith("with self 0; upstream 1")
+
+
+def test_a_nan_that_was_discarded_is_not_blamed_for_a_later_one():
+    x, counts = leaf([1, 2]), torch.tensor([0.0, 1.0])
+    with watch() as report:
+        weights = (counts / counts).nan_to_num()
+        (x * weights - 1).log().sum().backward()
+    assert [birth.op for birth in report.births] == ["log"]
+
+
+def test_a_nan_in_another_element_is_not_the_origin():
+    x = leaf([1, 0])
+    with watch() as report:
+        shifted = x + torch.tensor([-inf, 0])
+        torch.where(x > 0, 0, shifted / x).sum().backward()
+    assert [(birth.op, birth.related) for birth in report.births] == [("div", None)]
+
+
+def test_under_a_trainer_the_librarys_line_is_given_too(tmp_path, monkeypatch):
+    library = tmp_path / "site-packages" / "little_trainer.py"
+    library.parent.mkdir()
+    library.write_text("def train(x):\n    y = x.clamp(min=0).log()\n    y.sum().backward()\n")
+    monkeypatch.syspath_prepend(library.parent)
+    train = importlib.import_module("little_trainer").train
+    with watch() as report:
+        train(leaf([0, 1]))
+    for entry in (*report.births, *report.findings):
+        assert (entry.file, entry.source) == (__file__, "train(leaf([0, 1]))")
+        assert (entry.library.file, entry.library.line) == (str(library), 2)
+    assert f"{library}:2: y = x.clamp(min=0).log()" in str(report)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("op", [torch.log, torch.sqrt])
+def test_a_birth_in_a_checkpoint_is_told_once(reentrant, op):
+    def block(x):
+        return op(x * scale)
+
+    scale = leaf([0, 1])
+    report = watched(
+        lambda: checkpoint(block, leaf([1, 1]), use_reentrant=reentrant).sum().backward()
+    )
+    assert [(b.op, b.source) for b in report.births] == [(op.__name__, "return op(x * scale)")]
+
+
+def test_a_new_thread_is_followed_and_an_older_one_is_named():
+    def work(ready):
+        ready.wait()
+        leaf([-1]).log().clamp(max=5).backward()
+
+    reports = []
+    for is_older in (False, True):
+        ready = threading.Event()
+        thread = threading.Thread(target=work, args=[ready])
+        if is_older:
+            thread.start()
+        with watch() as report:
+            if not is_older:
+                thread.start()
+            ready.set()
+            thread.join()
+        reports.append(([b.what for b in report.births], [gap.what for gap in report.not_watched]))
+    assert reports == [
+        (["made nan from finite numbers"], []),
+        (["nan was seen, and is not explained"], ["NaN in a thread that began before the watch"]),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_forked_script_function_is_not_missed():
+    unit = torch.jit.CompilationUnit(
+        "def half(x):\n    return x.clamp(0, 1).log().sum()\n"
+        "def whole(x):\n    return torch.jit.wait(torch.jit.fork(half, x))\n"
+    )
+    report = watched(unit.whole, leaf([0, 1]))
+    assert [birth.op for birth in report.births] == ["log"]
+    assert ["torch.jit.fork" in gap.what for gap in report.not_watched] == [True]
+
+
+def test_a_nan_that_no_op_made_is_never_an_all_clear():
+    x = leaf([1])
+    x.register_post_accumulate_grad_hook(lambda x: x.grad.numpy().fill(nan))
+    report = watched(lambda: (2 * x).backward())
+    assert report.failed
+    assert [birth.what for birth in report.births] == ["nan was seen, and is not explained"]
+
+
+def test_anomaly_modes_error_does_not_hide_the_birth():
+    with (
+        watch() as report,
+        torch.autograd.set_detect_anomaly(True),
+        pytest.raises(RuntimeError, match="nan"),
+        pytest.warns(UserWarning, match="forward"),
+    ):
+        leaf([0, 1]).rsqrt().pow(-1)[1].backward()
+    assert [birth.op for birth in report.births] == ["rsqrt"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [torch.log, torch.sqrt, lambda x: x**0.5, lambda x: refs.pow(x, 0.5), torch.special.entr],
+)
+def test_what_is_still_wrong_under_use_is_reported(call, backward):
+    with watch() as report, decomps.use():
+        loss = call(leaf([-1, 1])).sum()
+        if backward:
+            loss.backward()
+    (birth,) = report.births
+    assert (birth.file, birth.gradient) == (__file__, None)
+
+
+def test_use_is_not_prescribed_where_a_matrix_product_would_undo_it():
+    def program():
+        features = torch.tensor([[0.0], [1.0]]).log()
+        (features @ weight).square()[1].backward()
+
+    weight = leaf([[1]])
+    (birth,) = watched(program).births
+    assert birth.gradient is None
+    with decomps.use():
+        assert watched(program).failed
+
+
+def attention(x, mask, add):
+    scores = x + torch.where(mask, -inf, 0) if add else x.masked_fill(mask, -inf)
+    return scores.softmax(-1).masked_fill(mask, 0)
+
+
+@pytest.mark.parametrize(
+    ("add", "backward", "harmless"),
+    [(False, True, True), (True, True, False), (False, False, False)],
+)
+def test_an_edge_is_harmless_once_a_backward_pass_has_shown_it(add, backward, harmless):
+    with watch() as report:
+        weights = attention(leaf([[1, 2], [3, 4]]), torch.tensor([[False], [True]]), add)
+        if backward:
+            weights[:, 0].sum().backward()
+    assert [(f.op, f.harmless) for f in report.findings] == [("softmax", harmless)]
+    assert report.failed != harmless
+    assert ("(harmless)" in str(report)) == ("no findings" in str(report)) == harmless
+
+
+def test_a_pass_through_other_calls_of_the_line_clears_nothing():
+    with watch() as report:
+        for masked in (True, False):
+            weights = attention(leaf([[1, 2]]), torch.tensor([[masked]]), add=False)
+        weights.sum().backward()
+    assert report.failed
+
+
+def test_a_tie_and_a_finite_wrong_gradient_are_never_harmless():
+    with watch() as report:
+        (leaf([0]).clamp(0, 1) + leaf([-1e9, -1e9]).logsumexp(0)).backward()
+    assert [(f.op, f.harmless) for f in report.findings] == [("clamp", False), ("logsumexp", False)]
+
+
+def test_an_edge_takes_the_cure_that_its_birth_has_proved():
+    x = leaf([0, 4])
+    report = watched(lambda: x.pow(-0.5).masked_fill(x == 0, 0).sum().backward())
+    assert [f.cure for f in report.findings] == [report.births[0].cure]
+    assert str(report).count("cure ") == 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, decomps.use])
+def test_a_masked_policy_is_healthy(mode):
+    policy = nn.Linear(4, 5)
+    optimizer = torch.optim.Adam(policy.parameters())
+    with watch() as report, mode():
+        for _ in range(3):
+            forbidden = torch.rand(6, 5).index_fill(1, torch.tensor([0]), 1) < 0.5
+            logits = policy(torch.randn(6, 4)).masked_fill(forbidden, -inf)
+            actions = torch.distributions.Categorical(logits=logits)
+            loss = actions.log_prob(actions.sample()).mean() - 0.01 * actions.entropy().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert_silent(report)
+
+
+def test_infinities_and_nan_that_a_program_handles_are_healthy():
+    x, labels = leaf([1, 2, 3]), torch.tensor([1, nan, 2])
+    with watch() as report:
+        known = ~labels.isnan()
+        scale = torch.tensor([0.0, 1, 4]).pow(-0.5)
+        scale[scale.isinf()] = 0
+        nearest = x.masked_fill(known, inf).min()
+        bias = known.float().log()
+        loss = F.mse_loss((x * scale)[known], labels[known]) + (x + bias).logsumexp(0) + nearest
+        best = torch.minimum(torch.tensor(inf), loss.detach() + labels.nanmean())
+        loss.backward()
+        nn.utils.clip_grad_norm_([x], 1, norm_type=inf)
+        torch.full((3,), nan), torch.empty(100)
+    assert best.isfinite()
+    assert_silent(report)
+
+
+def mixed_precision(penalty, steps=12):
+    net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    for _ in range(steps):
+        with torch.autocast("cpu", torch.float16):
+            prediction = net(torch.randn(8, 4))
+            loss = F.mse_loss(prediction, torch.ones(8, 1)) + penalty(prediction.float())
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(net.parameters(), 1).item()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**20
+
+
+def test_steps_that_a_scaler_skips_are_harmless():
+    report = watched(mixed_precision, torch.mean)
+    assert [birth.harmless for birth in report.births] == [True]
+    assert (report.failed, report.findings, report.not_watched) == (False, [], [])
+
+
+def test_a_scaler_excuses_no_nan_that_every_scale_would_give():
+    report = watched(mixed_precision, lambda y: (y - y.detach()).abs().pow(0.25).sum())
+    assert report.failed
+    assert "pow" in [birth.op for birth in report.births if not birth.harmless]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_distilgpt2_with_padding_is_healthy(attention):
+    models = importlib.import_module("transformers").AutoModelForCausalLM
+    model = models.from_pretrained("distilbert/distilgpt2", attn_implementation=attention).train()
+    tokens = torch.randint(model.config.vocab_size, (3, 8))
+    keep = torch.ones_like(tokens)
+    keep[0, :3] = keep[1, 5:] = 0  # Padding on the left, and on the right.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    with watch() as report:
+        model(tokens, attention_mask=keep, labels=tokens.where(keep > 0, -100)).loss.backward()
+        optimizer.step()
+        model.eval().generate(tokens, attention_mask=keep, max_new_tokens=2, do_sample=True)
+    assert_silent(report)

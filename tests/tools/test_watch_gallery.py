@@ -1,0 +1,86 @@
+"""Failing programs: the line that watch names, and whether the cure that it prints is true."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from watch_support import (
+    guilty_lines,
+    line_by_anomaly_mode,
+    load_gallery,
+    named_lines,
+    run_program,
+    watched,
+)
+
+from primrefs import decomps
+from primrefs.tools.watching.nans import ranges
+
+GALLERY = load_gallery("watch-gallery.toml")
+PROGRAMS = GALLERY | load_gallery("watch-reports.toml")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "program.py"
+
+
+def report_on(source, path):
+    def run():
+        # Some programs die of their NaN, in a check of torch's.
+        with contextlib.suppress(RuntimeError, ValueError):
+            run_program(source, path)
+
+    return watched(run)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_guilty_line_comes_first_among_at_most_three(name, path):
+    source = PROGRAMS[name]["source"]
+    report = report_on(source, path)
+    assert report.failed
+    assert report.not_watched == []
+    assert named_lines(report)[0] in guilty_lines(source)
+    assert len(named_lines(report)) <= 3
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_the_line_is_the_same_where_results_are_read_in_batches(name, path, monkeypatch):
+    monkeypatch.setattr(ranges, "READ_AT_ONCE", set())
+    source = GALLERY[name]["source"]
+    assert named_lines(report_on(source, path))[0] in guilty_lines(source)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_printed_cure_cures(name, path):
+    program = PROGRAMS[name]
+    source = program["source"]
+    birth = report_on(source, path).births[0]
+    assert program["says"] in birth.cure
+    assert ("use()" in birth.cure) == (birth.gradient is not None) == ("mend" not in program)
+    assert birth.gradient == program.get("promise")
+
+    for old, new in program.get("mend", ()):
+        assert old in source
+        source = source.replace(old, new)
+    names = {}
+    with decomps.use() if birth.gradient else contextlib.nullcontext():
+        report = watched(lambda: names.update(run_program(source, path)))
+    assert [birth.reached for birth in report.births] == []
+    tensors = [x for x in names.values() if torch.is_tensor(x) and x.is_leaf]
+    tensors += [p for m in names.values() if isinstance(m, torch.nn.Module) for p in m.parameters()]
+    assert all(x.grad.isfinite().all() for x in tensors if x.grad is not None)
+    assert "gradient" in program or birth.gradient != "exact"
+    if "gradient" in program:
+        x = names[program.get("of", "x")]
+        wanted = torch.tensor(eval(program["gradient"], {"math": math}), dtype=x.dtype)
+        torch.testing.assert_close(x.grad, wanted, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_anomaly_mode_names_fewer_than_half(path):
+    sources = [program["source"] for program in PROGRAMS.values()]
+    named = sum(line_by_anomaly_mode(s, path) in guilty_lines(s) for s in sources)
+    print(f"anomaly mode names {named} of {len(sources)}")
+    assert len(sources) / 4 < named < len(sources) / 2

@@ -1,0 +1,147 @@
+"""One call of an op, and what can be learnt from it once its result has turned out not finite."""
+
+import cmath
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd.graph import Node
+
+from ...compat import autograd, every_op
+from ..blame import Site
+
+
+class Formula(NamedTuple):
+    """A backward node as it runs."""
+
+    node: Node
+    upstream: Tensor | None
+    selected: Tensor | None
+    """The gradient as the nearest mask or index left it."""
+
+
+@dataclass(eq=False)
+class Call:
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[Tensor]
+    before: list[Tensor | None]
+    """Each operand as the op read it, or None if the op has overwritten it."""
+    site: Site
+    step: int
+    formula: Formula | None
+    forward: Site | None
+    """For a line that runs in a backward pass, the forward line that it serves."""
+
+    def written(self) -> list[Tensor]:
+        args, writes = self.args, every_op.schema(self.op).writes
+        return every_op.tensors_in(
+            args[i] if i < len(args) else self.kwargs.get(k) for i, k in writes
+        )
+
+
+def constants(call: Call) -> list[float]:
+    """The infinities and NaN among the call's Python numbers."""
+    numbers = [x for x in (*call.args, *call.kwargs.values()) if isinstance(x, float)]
+    return [x for x in numbers if not math.isfinite(x)]
+
+
+def broadcasts(x: Tensor, to: Tensor) -> bool:
+    sizes = zip(reversed(x.shape), reversed(to.shape), strict=False)
+    return x.ndim <= to.ndim and all(m in (1, n) for m, n in sizes)
+
+
+def lineage(call: Call) -> tuple[str, ...]:
+    """The last few ops that led to the call's last tracked operand."""
+    if call.formula is not None:
+        return _lineage(_child(call.formula.node))
+    return _lineage(next(filter(None, (x.grad_fn for x in reversed(call.operands))), None))
+
+
+def _child(node: Node) -> Node | None:
+    return next((child for child, _ in node.next_functions if child is not None), None)
+
+
+def _lineage(node: Node | None, length: int = 3) -> tuple[str, ...]:
+    if node is None or not length:
+        return ()
+    return (*_lineage(_child(node), length - 1), autograd.op_of(node))
+
+
+def wide_enough(call: Call, dtype: torch.dtype) -> torch.dtype | None:
+    """Found by running the op again."""
+    schema = every_op.schema(call.op)
+    if schema.is_random or call.op.namespace != "aten" or any(x is None for x in call.before):
+        return None
+    as_read = {id(x): old for x, old in zip(call.operands, call.before, strict=True)}
+
+    def widened(x: Any, wide: torch.dtype) -> Any:
+        if isinstance(x, Tensor):
+            return as_read.get(id(x), x).to(wide if x.is_floating_point() else x.dtype, copy=True)
+        if isinstance(x, list | tuple):
+            return [widened(each, wide) for each in x]
+        return wide if x is dtype else x
+
+    for wide in (torch.float32, torch.float64):
+        if dtype.is_floating_point and wide.itemsize > dtype.itemsize:
+            args = widened(call.args, wide)
+            try:
+                again = call.op(*args, **{k: widened(x, wide) for k, x in call.kwargs.items()})
+            except (RuntimeError, TypeError):
+                return None
+            if all(
+                x.isfinite().all() for x in every_op.tensors_in([args if again is None else again])
+            ):
+                return wide
+    return None
+
+
+def show(call: Call, result: Tensor, where: Tensor) -> tuple[float, str]:
+    """The result at the first element of `where`, and the call as it was made there."""
+    index = tuple(int(i) for i in numpy.unravel_index(int(where.byte().argmax()), result.shape))
+    as_read = {id(x): old for x, old in zip(call.operands, call.before, strict=True)}
+
+    def operand(x: Tensor | None, lines_up: bool) -> str:
+        if x is None:
+            return "overwritten"
+        if x.numel() == 1 or (lines_up and broadcasts(x, result)):
+            return _number((x if x.numel() == 1 else x.expand(result.shape)[index]).item())
+        if x.numel() <= 4 or x.is_complex():
+            first = ", ".join(map(_number, x.flatten()[:4].tolist()))
+            return f"{_shape(x)} holding {first or 'nothing'}"
+        if x.isnan().any():
+            return f"{_shape(x)} with {int(x.isnan().sum())} nan"
+        return f"{_shape(x)} from {_number(x.min().item())} to {_number(x.max().item())}"
+
+    schema = every_op.schema(call.op)
+    operands = [
+        operand(as_read[id(x)], schema.is_pointwise) if isinstance(x, Tensor) else _number(x)
+        for argument in call.args
+        for x in (argument if isinstance(argument, list) else [argument])
+        if id(x) in as_read or (schema.is_pointwise and isinstance(x, int | float))
+    ]
+    value = result[index].item()
+    text = f"{schema.name}({'; '.join(operands[:6])}) = {_number(value)}"
+    text += f" at {list(index)} of {_shape(result)}" if index else f" in {_shape(result)}"
+    if call.formula is not None:
+        given = {**autograd.saved_by(call.formula.node), "upstream": call.formula.upstream}
+        shown = [
+            f"{name} {operand(x, schema.is_pointwise)}"
+            for name, tensor in given.items()
+            if tensor is not None and (x := every_op.elements_of(tensor)) is not None
+        ]
+        text += f", with {'; '.join(shown[-4:])}" * bool(shown)
+    return math.nan if cmath.isnan(value) else math.copysign(math.inf, value.real), text
+
+
+def _number(x: complex) -> str:
+    return f"{x:.6g}"
+
+
+def _shape(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.") + str(list(x.shape)) * bool(x.ndim)
