@@ -1,6 +1,7 @@
 """aten overloads that are a ref under another signature."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..refs.ops.clamp import hardtanh
 from ..refs.ops.cross_entropy import cross_entropy
 from ..refs.ops.logistic import logsigmoid
 from ..refs.ops.losses import binary_cross_entropy_with_logits, kl_div
+from ..refs.ops.norm import vector_norm
 from ..refs.ops.power import pow
 from ..refs.ops.softmax import log_softmax, softmax
 from ..refs.semantics import Semantics
@@ -66,6 +68,21 @@ def log_sigmoid_forward(x: Tensor, *, semantics: Semantics) -> tuple[Tensor, Ten
 @adapter("relu6", of=hardtanh)
 def relu6(x: Tensor, *, semantics: Semantics) -> Tensor:
     return hardtanh.kernel(x, 0, 6, semantics=semantics)
+
+
+@adapter("norm", of=vector_norm)
+def norm(
+    x: Tensor,
+    p: float | None = None,
+    dim: Sequence[int] = (),
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    semantics: Semantics,
+) -> Tensor:
+    """The older spelling, which `pairwise_distance` calls."""
+    ord = 2 if p is None else p
+    return vector_norm.kernel(x, ord, dim, keepdim, dtype=dtype, semantics=semantics)
 
 
 @adapter("exponential")

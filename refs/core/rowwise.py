@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import prims
 from . import outputs, promotion
-from .arguments import wrap_dim, wrap_dims
+from .arguments import require_dtype, wrap_dim, wrap_dims
 from .call import Call
 from .op import Signature
 
@@ -20,6 +20,7 @@ Dims = Annotated[list[int], int | Sequence[int]]
 _KIND = Parameter.POSITIONAL_OR_KEYWORD
 _KEEPDIM = Parameter("keepdim", _KIND, default=False, annotation=bool)
 _DTYPE = Parameter("dtype", _KIND, default=None, annotation=torch.dtype | None)
+_REAL = {dtype: dtype.to_real() for dtype in promotion.COMPLEX}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,4 +66,33 @@ class rowwise(Signature):
             for dim in reversed(given["dim"]):
                 result = result.squeeze(dim)
             result = outputs.unviewed(result)
-        return outputs.contiguous(prims.cast(result, call.dtype))
+        return outputs.contiguous(prims.cast(result, self.result_dtype(call)))
+
+    def result_dtype(self, call: Call) -> torch.dtype:
+        return call.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class vectorwise(rowwise):
+    """A reduction of `torch.linalg`. No `dim` means every one, and the result is real."""
+
+    reduces: bool = True
+
+    def parameters(self, own: list[Parameter]) -> list[Parameter]:
+        return [*own, _KEEPDIM, _DTYPE.replace(kind=Parameter.KEYWORD_ONLY)]
+
+    def admit(self, call: Call) -> None:
+        given = call.arguments
+        own, dim, dtype = given["input"].dtype, given["dim"], given["dtype"]
+        require_dtype(call.name, own, call.dtypes)
+        if dim is None or (isinstance(dim, Sequence) and len(dim) == 0):
+            given["dim"] = list(range(given["input"].ndim))
+        if isinstance(dtype, torch.dtype) and (
+            promotion.kind(dtype) != promotion.kind(own) or torch.promote_types(own, dtype) != dtype
+        ):
+            raise RuntimeError(f"{call.name}(): dtype must be {own} or a wider one, not {dtype}")
+        super().admit(call)
+        call.exact_out_dtype = True
+
+    def result_dtype(self, call: Call) -> torch.dtype:
+        return _REAL.get(call.dtype, call.dtype)

@@ -1,0 +1,190 @@
+"""vector_norm."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ... import refs
+from ..differences import KnownDifference
+from ..edges import ANY, Edge
+from ..oracles.cases import Case, Scale, Situation
+from ..oracles.norms import Norm, NormCase
+from ..samples.draws import COMPLEX, FLOATS, HALVES, Draws, special_values, twice
+from ..samples.regions import RowSamples, Sample
+from ..spec import BadCall, Bounds, OpSpec
+from .common import HALF_PRECISION_BACKWARD, inf, nan
+
+_EPS = 2.0**-53
+_ORDERS = (1, inf, 3, -1, 0.5, 0, -inf, 1.5, -2.5, 40)
+
+
+def _samples(draw: Draws) -> Iterator[Sample]:
+    """Each sample of rows under the order 2, and those of hard values under another order too."""
+    others = itertools.cycle(_ORDERS[draw.seed % len(_ORDERS) :] + _ORDERS)
+    for sample in RowSamples(reduces=True, longest=600)(draw):
+        x, *rest = sample.args
+        yield sample._replace(args=(x, 2, *rest))
+        if sample.region not in ("ordinary", "broadcast", "empty", "special values"):
+            yield sample._replace(args=(x, next(others), *rest))
+    yield Sample("ordinary", (draw.ordinary((2, 3), (-4, 4)),))
+    yield Sample("ordinary", (draw.ordinary((2, 3), (-4, 4)), 3, None, True))
+    yield Sample("empty", (draw.ordinary((2, 0), (-4, 4)), 3, 1))
+    wider = torch.promote_types(draw.dtype, torch.float64)
+    yield Sample("mixed dtypes", (draw.ordinary((4, 3), (-4, 4)), 2, 1), kwargs={"dtype": wider})
+
+    few = [x for x in special_values(draw.dtype)[:9] if x != -1]
+    pairs = twice(draw.tensor(list(itertools.combinations_with_replacement(few, 2))))
+    for ord in (2, *_ORDERS):
+        yield Sample("special values", (pairs, ord, 1))
+        if draw.dtype.is_floating_point:
+            limits = torch.finfo(draw.dtype)
+            sizes = draw.magnitudes((8, 1), limits.smallest_normal, limits.max / 2)
+            rows = sizes * draw.magnitudes((8, 3), limits.eps, 1)
+            yield Sample("whole range", (torch.cat([rows, draw.ordinary((4, 3), (-4, 4))]), ord, 1))
+
+
+def _extreme(rows: Tensor, ord: float) -> Tensor:
+    """The magnitude that leads each row's norm."""
+    padded = torch.nn.functional.pad(rows.abs(), (0, 1), value=inf if ord < 0 else 0)
+    return padded.amin(-1) if ord < 0 else padded.amax(-1)
+
+
+def _is_power(ord: float) -> bool:
+    return ord not in (0, 1, 2, inf, -inf)
+
+
+def _scale(at: Situation) -> Scale:
+    size, ord, order = at.operands[0].abs(), at.operands[1].item(), len(at.quantity.by)
+    if not _is_power(ord):
+        # A second derivative is a product of slopes, which may underflow, over the norm.
+        return Scale(at.tiny / at.value if order == 2 else 0.0)
+    extreme = _extreme(size, ord)[:, None]
+    unit = torch.ones_like(extreme) if 0 < ord < 1 else extreme
+
+    def logarithm(x: Tensor) -> Tensor:
+        return x.log().abs().nan_to_num(0, 0, 0)
+
+    # A power magnifies the rounding of its base by the exponent, and that of the exponent by the
+    # logarithm of the base.
+    amplification = max(1, 1 / abs(ord)) + logarithm(at.value / unit)
+    if not order:
+        return Scale(amplification=amplification)
+    # Derivatives pass through the unit, and through each size over it. Either may be subnormal.
+    lost = (size > 0) & (size / unit < at.tiny)
+    floor = at.tiny / unit.clamp(max=1) ** order + lost * at.slopes[0].abs() / _EPS
+    reach = logarithm(size / at.value)
+    if at.quantity.kind != "gradient":
+        floor, reach = floor.amax(1, keepdim=True), reach.amax(1, keepdim=True)
+    if order == 2 and abs(ord) < 1:
+        at_an_end = (extreme < at.tiny * 2**53) | (extreme * at.tiny * 2**53 > 1)
+        floor = floor + at_an_end * at.slopes[0].abs() / size
+    overflows = -1 < ord < 0 and at.value * at.tiny > abs(ord)
+    return Scale(floor, (amplification + reach) * max(1, abs(ord)), overflows)
+
+
+def _shares(rows: Tensor) -> Tensor:
+    infinite = rows.isinf()
+    signs = rows.real.sign() if not rows.is_complex() else rows.real.sign() + 0j
+    return torch.where(infinite, signs / infinite.sum(-1, keepdim=True), 0)
+
+
+def _powers_out_of_range(case: Case) -> Tensor:
+    assert isinstance(case, NormCase)
+    dtype = torch.float32 if case.dtype in HALVES else case.dtype
+    size, limits = case.operands[0].abs(), torch.finfo(dtype)
+    reach = size.log2().abs() * max(abs(case.ord), abs(case.ord - 1), abs(case.ord - 2))
+    return (reach > -0.9 * torch.tensor(limits.smallest_normal, dtype=torch.float64).log2()) & (size != 0)
+
+
+_VECTOR_NORM = OpSpec(
+    name="vector_norm",
+    op=refs.vector_norm,
+    aten="torch.linalg.vector_norm",
+    aten_name="linalg_vector_norm",
+    dtypes=FLOATS + COMPLEX,
+    oracle=Norm(_scale),
+    samples=_samples,
+    bounds=Bounds(value=3, gradient=4, second=8),
+    edges=[
+        Edge(
+            "the row holds a NaN and ord is 0",
+            lambda x, ord: x.isnan().any(-1) & (ord == 0),
+            ([nan, 1], 0),
+            "The value is NaN. torch counts the NaN as an element that is not 0.",
+            value=nan,
+            gradient=(ANY,),
+            convention="value",
+        ),
+        Edge(
+            "the row holds a NaN",
+            lambda x, ord: x.isnan().any(-1),
+            ([nan, inf],),
+            "The value is NaN.",
+            value=nan,
+            gradient=(ANY,),
+        ),
+        Edge(
+            "the row is all 0 or empty, or it holds a 0 and ord is negative",
+            lambda x, ord: _extreme(x, ord) == 0,
+            ([0, 0],),
+            "The value is 0, and so is every derivative. torch's second derivative is NaN.",
+            value=0,
+            gradient=(0,),
+        ),
+        Edge(
+            "infinite elements decide the norm, and ord is not 0 or 1",
+            lambda x, ord: (_extreme(x, ord) == inf) & (ord not in (0, 1)),
+            ([-inf, inf, 1],),
+            "The value is inf. The infinite elements share the gradient.",
+            value=inf,
+            gradient=(_shares,),
+            second=0,
+        ),
+        Edge(
+            "an element is 0 and ord is between 0 and 2",
+            lambda x, ord: (x == 0).any(-1) & (0 < ord < 2),
+            ([0, 4], 0.5),
+            "Where that element's first or second derivative is infinite or has two sides, it is 0.",
+        ),
+        Edge(
+            "elements tie and ord is infinite",
+            lambda x, ord: ((x.abs() == _extreme(x, ord)[..., None]).sum(-1) > 1) & (abs(ord) == inf),
+            ([-2, 2, 1], inf),
+            "They share the gradient.",
+        ),
+    ],
+    known=[
+        KnownDifference(
+            "powers out of range",
+            "aten raises each element to the order as it stands, which overflows or underflows "
+            "long before the norm does.",
+            "value",
+            _powers_out_of_range,
+        ),
+        KnownDifference(
+            "gradient from powers out of range",
+            "aten's gradient divides by a power of that norm.",
+            "gradient",
+            _powers_out_of_range,
+        ),
+        KnownDifference(
+            "root by a rounded exponent",
+            "aten raises the sum to a rounded 1 / ord, which costs as many ULP as the logarithm "
+            "of the norm.",
+            "value",
+            lambda case: isinstance(case, NormCase) and _is_power(case.ord),
+        ),
+        HALF_PRECISION_BACKWARD,
+    ],
+    bad_calls=[
+        BadCall(([1, 2], 2, 1), IndexError, "out of range"),
+        BadCall(([1, 2], 2, (0, 0)), RuntimeError, "multiple times"),
+        BadCall(([1, 2], 1j), RuntimeError, "real number"),
+        BadCall(([], inf), RuntimeError, "empty"),
+        BadCall(([1, 2],), RuntimeError, "not implemented for", torch.int64),
+    ],
+)
+
+OPS = [_VECTOR_NORM]
