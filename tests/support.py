@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import functools
 import math
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from primrefs.opinfos.ops import SPECS
+from primrefs.refs.registry import OPS
 
 ROOT = Path(__file__).parent.parent
 inf, nan = math.inf, math.nan
@@ -32,6 +34,22 @@ def gradients(function, *operands):
     """Of the sum of the result, as lists. The operands are lists too."""
     leaves = [leaf(values) for values in operands]
     return [g.tolist() for g in torch.autograd.grad(function(*leaves).sum(), leaves)]
+
+
+@functools.cache
+def _first_call(spec, dtype):
+    return next(spec.calls("cpu", dtype))[1]
+
+
+def first_call(spec, dtype=torch.float32):
+    """The arguments and keywords of an op's plainest sample, with fresh tensors."""
+    args, kwargs = _first_call(spec, dtype)
+    return [x.clone() if torch.is_tensor(x) else x for x in args], dict(kwargs)
+
+
+def has_entry(spec):
+    """Whether `decomps.table()` can hold the op."""
+    return spec.aten is not None and not OPS[spec.name].signature.guards_kernel
 
 
 def of_tensors(function, args, **keywords):

@@ -35,7 +35,7 @@ def _asin(steps: Steps, call: Call, x: Tensor) -> Traced:
 @compiled(acosh)
 def _acosh(steps: Steps, call: Call, x: Tensor) -> Traced:
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        return [_over(upstream, where(x > 2.0**30, x, sqrt((x + 1) * (x - 1))))]
+        return [_over(upstream, sqrt(x + 1) * sqrt(x - 1))]
 
     return Traced(prims.acosh(x), backward)
 

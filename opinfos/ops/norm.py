@@ -16,7 +16,6 @@ from ..samples.regions import RowSamples, Sample
 from ..spec import BadCall, Bounds, OpSpec
 from .common import HALF_PRECISION_BACKWARD, inf, nan
 
-_EPS = 2.0**-53
 _ORDERS = (1, inf, 3, -1, 0.5, 0, -inf, 1.5, -2.5, 40)
 
 
@@ -71,17 +70,20 @@ def _scale(at: Situation) -> Scale:
     amplification = max(1, 1 / abs(ord)) + logarithm(at.value / unit)
     if not order:
         return Scale(amplification=amplification)
-    # Derivatives pass through the unit, and through each size over it. Either may be subnormal.
-    lost = (size > 0) & (size / unit < at.tiny)
-    floor = at.tiny / unit.clamp(max=1) ** order + lost * at.slopes[0].abs() / _EPS
-    reach = logarithm(size / at.value)
-    if at.quantity.kind != "gradient":
-        floor, reach = floor.amax(1, keepdim=True), reach.amax(1, keepdim=True)
+    # Derivatives pass through the unit, and through each size over it. Either may underflow.
+    eps = next(x.eps for x in map(torch.finfo, FLOATS[2:]) if x.smallest_normal == at.tiny)
+    slopes, reach = at.slopes[0].abs(), logarithm(size / at.value)
+    floor = at.tiny / unit.clamp(max=1) ** order + slopes * (size / unit < at.tiny) / eps
+    overflows = (at.value * at.tiny > abs(ord)) & (abs(ord) < 1)
+    if at.quantity.kind == "gradient":
+        return Scale(floor, (amplification + reach) * max(1, abs(ord)), overflows & (ord < 0))
+    floor = floor.amax(1, keepdim=True) + at.tiny * unit * (at.value / unit) ** (1 - ord)
     if order == 2 and abs(ord) < 1:
-        at_an_end = (extreme < at.tiny * 2**53) | (extreme * at.tiny * 2**53 > 1)
-        floor = floor + at_an_end * at.slopes[0].abs() / size
-    overflows = -1 < ord < 0 and at.value * at.tiny > abs(ord)
-    return Scale(floor, (amplification + reach) * max(1, abs(ord)), overflows)
+        no_leader = (extreme * eps <= at.tiny) | (extreme * at.tiny >= eps)
+        floor = floor + (no_leader * slopes / size).nan_to_num(0)
+        overflows |= (((size / unit) ** (ord - 2) * at.tiny > eps) & (size > 0)).any(1, True)
+    amplification = amplification + reach.amax(1, keepdim=True)
+    return Scale(floor, amplification * max(1, abs(ord)), overflows)
 
 
 def _shares(rows: Tensor) -> Tensor:
@@ -96,6 +98,11 @@ def _powers_out_of_range(case: Case) -> Tensor:
     size, limits = case.operands[0].abs(), torch.finfo(dtype)
     reach = size.log2().abs() * max(abs(case.ord), abs(case.ord - 1), abs(case.ord - 2))
     return (reach > -0.9 * torch.tensor(limits.smallest_normal, dtype=torch.float64).log2()) & (size != 0)
+
+
+def _takes_a_root(case: Case) -> Tensor:
+    assert isinstance(case, NormCase)
+    return (case.operands[0].abs().log().abs() > 3) & _is_power(case.ord)
 
 
 _VECTOR_NORM = OpSpec(
@@ -174,7 +181,13 @@ _VECTOR_NORM = OpSpec(
             "aten raises the sum to a rounded 1 / ord, which costs as many ULP as the logarithm "
             "of the norm.",
             "value",
-            lambda case: isinstance(case, NormCase) and _is_power(case.ord),
+            _takes_a_root,
+        ),
+        KnownDifference(
+            "gradient from that root",
+            "aten's gradient has the errors of its value, times the order.",
+            "gradient",
+            _takes_a_root,
         ),
         HALF_PRECISION_BACKWARD,
     ],

@@ -9,9 +9,11 @@ from typing import Any
 
 import mpmath
 import torch
+from torch import Tensor
 
 from ..edges import Edge
 from .cases import Arguments, Scale, Situation
+from .directions import is_moderate
 from .expected import VALUE, Expected, Quantity
 from .multiprecision import Rounded, round_number
 from .row_sums import GRADIENT, SECOND, TANGENT
@@ -46,6 +48,10 @@ class NormCase(RowwiseCase):
         by_rows = Arguments((x, [] if dim is None else dim, keepdim), {})
         super().__init__(_ROWS, by_rows, dtype.to_complex() if x.is_complex() else dtype, ())
         self.call, self.dtype, self.scale, self.ord = call, dtype.to_real(), norm.scale, ord
+        # As for an elementwise op, a direction is scaled only where no step can leave the range.
+        moderate = is_moderate(self.rows).all(1, keepdim=True)
+        self.factors = self.factors.where(moderate, self.factors.sign())
+        self.cotangent = self._as_result(self.cotangent_rows * self.factors)
         self.edges = [
             replace(edge, applies=functools.partial(edge.applies, ord=ord)) for edge in edges
         ]

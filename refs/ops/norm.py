@@ -102,13 +102,13 @@ def _count_of_nonzeros(x: Tensor, ord: float, dims: list[int], *, call: Call) ->
 
 @variant(vector_norm, when=is_complex)
 def _complex(z: Tensor, ord: float, dims: list[int], *, call: Call) -> Tensor:
-    hides_nan = call.semantics.complex_edges == "aten"
-    z = where(isnan(z), where(isinf(z), inf if hides_nan else nan, constant(nan, z)), z)
-    real_norm = partial(vector_norm.kernel, ord=ord, keepdim=True, semantics=call.semantics)
-    if ord == 2:
-        # The modulus would lose the second derivative by an element that is 0.
-        return real_norm(prims.parts(z), dim=[*dims, z.ndim]).select(-1, 0).clone()
-    return real_norm(prims.abs(z), dim=dims)
+    """The norm of the moduli. For order 2 all parts count at once, so that 0 stays smooth."""
+    if call.semantics.complex_edges == "aten":
+        z = where(all_of(isnan(z), isinf(z)), inf, z)
+    norm = partial(vector_norm.kernel, keepdim=True, semantics=call.semantics)
+    whole = [*dims[: z.ndim], -1] if ord == 2 else [-1]
+    sizes = norm(prims.parts(z), 2, whole).select(-1, 0).clone()
+    return sizes if ord == 2 else norm(sizes, ord, dims)
 
 
 @quirk(vector_norm)
