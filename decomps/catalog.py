@@ -71,10 +71,16 @@ def _resolve(ops: Ops) -> set[Overload]:
     for op in [ops] if single else ops:  # type: ignore[union-attr]
         matches = _matches(op)
         if not matches:
-            names = ", ".join(sorted(e.name for e in ENTRIES if e.packets and e.part_of is None))
-            raise ValueError(f"primrefs has no decomposition for {op!r}; choose from {names}")
+            raise ValueError(_why_not(op))
         resolved.update(matches)
     return resolved
+
+
+def _why_not(op: object) -> str:
+    if op in OPS:
+        return f"torch has no {op} to replace, so call refs.{op} itself"
+    names = sorted({o.entry.part_of or o.entry.name for o in _overloads()})
+    return f"primrefs has no decomposition for {op!r}; choose from {', '.join(names)}"
 
 
 def _matches(op: object) -> list[Overload]:

@@ -1,6 +1,7 @@
 """Every op at special values as one program, so that a route compiles once for all of them."""
 
 import functools
+import inspect
 import itertools
 import math
 import sys
@@ -10,8 +11,11 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from support import first_call, has_entry
 
 from primrefs import decomps, refs
+from primrefs.decomps.catalog import DEFAULT_OPS
+from primrefs.opinfos.ops import SPECS
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 INF, NAN = math.inf, math.nan
@@ -31,6 +35,7 @@ ROWS = [
     [NAN, 0, INF],
     [INF, 0, NAN],
 ]
+LABELS = torch.arange(len(ROWS)) % 3
 
 ON_2_11 = torch.__version__.startswith("2.11.")
 POW_SPECIALIZES = pytest.mark.xfail(
@@ -39,54 +44,62 @@ POW_SPECIALIZES = pytest.mark.xfail(
 
 
 class Case(NamedTuple):
+    op: str
     operands: str
     """"x" for one vector, "xy" for all pairs of values, "rows" for ROWS."""
     stock: Callable
     ref: Callable
 
 
-def _case(operands, stock, ref, *args):
+def _case(op, operands, *args, stock=None, **kwargs):
+    spec = SPECS[op]
+    stock = stock or spec.torch_op or spec.op
     return Case(
+        op,
         operands,
-        lambda *tensors: stock(*tensors, *args),
-        lambda *tensors, semantics: ref(*tensors, *args, semantics=semantics),
+        lambda *tensors: stock(*tensors, *args, **kwargs),
+        lambda *tensors, semantics: spec.op(*tensors, *args, **kwargs, semantics=semantics),
     )
 
 
-CASES = {
-    "clamp": _case("x", torch.clamp, refs.clamp, -1, 0.5),
-    "clip": _case("x", torch.clip, refs.clamp, 0.0, None),
-    "clamp_min": _case("x", torch.clamp_min, refs.clamp_min, 0.0),
-    "clamp_max": _case("x", torch.clamp_max, refs.clamp_max, 0.1),
-    "clamp_min_tensor": _case("xy", torch.clamp_min, refs.clamp_min),
-    "clamp_max_tensor": _case("xy", torch.clamp_max, refs.clamp_max),
-    "pow_tensor": _case("xy", torch.pow, refs.pow),
-    "pow_half": _case("x", torch.pow, refs.pow, 0.5),
-    "pow_fraction": _case("x", torch.pow, refs.pow, 0.3),
-    "pow_product": _case("x", torch.pow, refs.pow, -2.5),
-    "pow_zero": _case("x", torch.pow, refs.pow, 0),
-    "pow_number_base": Case("x", lambda x: 2**x, functools.partial(refs.pow, 2)),
-    "square": Case("x", torch.square, lambda x, semantics: refs.pow(x, 2, semantics=semantics)),
-    "logsumexp": _case("rows", torch.logsumexp, refs.logsumexp, 1),
-    "logcumsumexp": _case("rows", torch.logcumsumexp, refs.logcumsumexp, 1),
-    "softmax": _case("rows", F.softmax, refs.softmax, 1),
-    "log_softmax": _case("rows", F.log_softmax, refs.log_softmax, 1),
-    "logaddexp": _case("xy", torch.logaddexp, refs.logaddexp),
-    "logaddexp2": _case("xy", torch.logaddexp2, refs.logaddexp2),
-    "logsigmoid": _case("x", F.logsigmoid, refs.logsigmoid),
-    "sigmoid": _case("x", torch.sigmoid, refs.sigmoid),
-    "softplus": _case("x", F.softplus, refs.softplus, 0.3, 25),
-    "xlogy": _case("xy", torch.xlogy, refs.xlogy),
-    "xlogy_number": _case("x", torch.xlogy, refs.xlogy, 3),
-    "xlog1py": _case("xy", torch.special.xlog1py, refs.xlog1py),
-    "entr": _case("x", torch.special.entr, refs.entr),
-    "maximum": _case("xy", torch.maximum, refs.maximum),
-    "minimum": _case("xy", torch.minimum, refs.minimum),
-    "relu": _case("x", F.relu, refs.relu),
-    "hardtanh": _case("x", F.hardtanh, refs.hardtanh, -0.5, 2.0),
-    "relu6": Case("x", F.relu6, lambda x, semantics: refs.hardtanh(x, 0, 6, semantics=semantics)),
-    "nan_to_num": _case("x", torch.nan_to_num, refs.nan_to_num, 0.1),
+def _from_its_spec(spec):
+    """The op's first sample, with special values for its operands. Labels are those of ROWS."""
+    args, kwargs = first_call(spec)
+    floats = [x for x in args if torch.is_tensor(x) and x.is_floating_point()]
+    rest = [LABELS if torch.is_tensor(x) else x for x in args[len(floats) :]]
+    if "reduction" in inspect.signature(spec.op).parameters:
+        kwargs["reduction"] = "none"
+    has_rows = len(floats) == 1 and args[0].ndim > 1
+    return _case(spec.name, "rows" if has_rows else "xy"[: len(floats)], *rest, **kwargs)
+
+
+def _spelled(op, stock, *args):
+    """A function of one vector that stands for `op` with these further arguments."""
+    return _case(op, "x", *args)._replace(stock=stock)
+
+
+CASES = {name: _from_its_spec(spec) for name, spec in SPECS.items()} | {
+    # Numbers, parameters and aliases take paths of their own.
+    "clamp": _case("clamp", "x", -1, 0.5),
+    "clip": _case("clamp", "x", 0.0, None, stock=torch.clip),
+    "clamp_min_number": _case("clamp_min", "x", 0.0),
+    "clamp_max_number": _case("clamp_max", "x", 0.1),
+    "pow_half": _case("pow", "x", 0.5),
+    "pow_fraction": _case("pow", "x", 0.3),
+    "pow_product": _case("pow", "x", -2.5),
+    "pow_zero": _case("pow", "x", 0),
+    "pow_number_base": Case("pow", "x", lambda x: 2**x, functools.partial(refs.pow, 2)),
+    "square": _spelled("pow", torch.square, 2),
+    "softplus": _case("softplus", "x", 0.3, 25),
+    "xlogy_number": _case("xlogy", "x", 3),
+    "hardtanh": _case("hardtanh", "x", -0.5, 2.0),
+    "relu6": _spelled("hardtanh", F.relu6, 0, 6),
+    "nan_to_num": _case("nan_to_num", "x", 0.1),
 }
+
+TABLE_CASES = [name for name, case in CASES.items() if has_entry(SPECS[case.op])]
+DEFAULT_CASES = [name for name, case in CASES.items() if case.op in DEFAULT_OPS]
+"""Those that a table or an `ATEN` backend replaces when no op is named."""
 
 
 def make_inputs(names=CASES, dtype=torch.float32, requires_grad=False):

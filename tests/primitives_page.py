@@ -1,22 +1,24 @@
 """Traces every entry of `decomps.table()`. As a script, it writes docs/primitives.md."""
 
 import collections
-import itertools
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from support import inf
+from support import dispatched, has_entry, inf
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from primrefs import decomps, refs
+from primrefs.decomps.catalog import DEFAULT_OPS
+from primrefs.decomps.lowering import LOWERINGS
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS
+from primrefs.refs.core.routes import Route
 from primrefs.tools.checking.source import dtype_name
-from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
 from primrefs.tools.pages.reference import markdown_table
 
 aten = torch.ops.aten
@@ -40,6 +42,14 @@ under both presets and both tie rules, and with symbolic sizes and numbers.
   and symbolic floats.
 - A graph that autograd derives from these holds [some more](backend-authors.md#gradients). There
   are also [rules for their arithmetic](backend-authors.md#what-the-refs-ask-of-a-compiler).
+"""
+
+OTHER_OPS = """\
+## What a `STABLE` graph may also hold
+
+The other ops join a table when they are named, and their entries hold only `refs.PRIMITIVES` too.
+An op that guards aten's kernel, such as `acos`, has no entry, so that kernel stays in the graph.
+A `STABLE` backend takes all of them, and so may meet these overloads and dtypes as well:
 """
 
 GROUPS = {"bool": BOOL, "integers": INTEGERS, "floats": FLOATS, "complex": COMPLEX}
@@ -82,18 +92,15 @@ def other_overloads(dtype=torch.float32):
 
 def sample_calls(spec):
     """One sample for each thing that a trace can depend on: dtypes, numbers, ranks and layouts."""
-    packet = getattr(aten, spec.aten_name or spec.name)
     forms = {}
     for dtype in spec.dtypes:
-        for _, (args, _) in spec.calls("cpu", dtype):
+        for _, (args, kwargs) in spec.calls("cpu", dtype):
             form = [
                 (x.dtype, x.ndim > 0, x.numel() > 0, x.is_contiguous()) if torch.is_tensor(x) else x
-                for x in args
+                for x in (*args, *kwargs, *kwargs.values())
             ]
-            forms.setdefault(repr(form), args)
-    for args in forms.values():
-        overload = find_overload(packet, args)
-        yield overload, as_dispatched(overload, args)
+            forms.setdefault(repr(form), (args, kwargs))
+    return forms.values()
 
 
 def symbolic_calls(mode, dtype):
@@ -123,8 +130,29 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+class Traces(NamedTuple):
+    """Sets of (overload, dtype) pairs, and the entries that were traced."""
+
+    everything: set
+    float32: set
+    others: set
+    """What the entries emit that a table holds only if they are named."""
+    kernels: set
+    """What the ops that no table holds emit."""
+    entries: set
+
+
+def trace_other_ops():
+    others, kernels = Recorder(), Recorder()
+    with Route(LOWERINGS).taken():
+        for spec in (spec for spec in SPECS.values() if spec.name not in DEFAULT_OPS):
+            for args, kwargs in sample_calls(spec):
+                with others if has_entry(spec) else kernels:
+                    spec.op(*args, **kwargs)
+    return others.seen, kernels.seen
+
+
 def trace():
-    """The (overload, dtype) pairs that all calls emit, those of float32 calls, and the entries."""
     everything, float32, entries = Recorder(), Recorder(), set()
     stable, installed = (decomps.table(semantics=s) for s in (refs.STABLE, refs.ATEN))
     min_norm = decomps.table("clamp", semantics=replace(refs.STABLE, clamp_tie="min_norm"))
@@ -143,7 +171,8 @@ def trace():
                     with float32 if is_float32 else everything:
                         table[overload](*args)
 
-    record(itertools.chain.from_iterable(map(sample_calls, SPECS.values())))
+    for spec in map(SPECS.get, DEFAULT_OPS):
+        record(dispatched(spec, *call)[:2] for call in sample_calls(spec))
     for dtype in FLOATS:
         record([*other_overloads(dtype), (aten.exponential.default, (torch.ones(2, dtype=dtype),))])
     for dtype in FLOATS + COMPLEX:
@@ -151,7 +180,7 @@ def trace():
         calls = list(symbolic_calls(mode, dtype))
         with mode:
             record(calls)
-    return everything.seen | float32.seen, float32.seen, entries
+    return Traces(everything.seen | float32.seen, float32.seen, *trace_other_ops(), entries)
 
 
 def _has_dtype(x):
@@ -166,18 +195,22 @@ def describe(dtypes):
     return "all" if words == list(GROUPS) else ", ".join(words)
 
 
-def render(everything, float32):
-    columns = collections.defaultdict(lambda: ([], []))
-    for column, pairs in enumerate((everything, float32)):
+def table_of(header, *columns):
+    rows = collections.defaultdict(lambda: [[] for _ in columns])
+    for column, pairs in enumerate(columns):
         for op, dtype in pairs:
-            columns[op.__name__][column].append(dtype)
-    rows = [[f"`{name}`", *map(describe, columns[name])] for name in sorted(columns)]
-    table = markdown_table(["Overload", "Dtypes", "For float32 programs"], rows)
-    spare = refs.PRIMITIVES - {op.overloadpacket for op, _ in everything}
+            rows[op.__name__][column].append(dtype)
+    return markdown_table(header, [[f"`{op}`", *map(describe, rows[op])] for op in sorted(rows)])
+
+
+def render(traces):
+    table = table_of(["Overload", "Dtypes", "For float32 programs"], *traces[:2])
+    spare = refs.PRIMITIVES - {op.overloadpacket for op, _ in traces.everything}
     names = ", ".join(sorted(f"`{packet.__name__}`" for packet in spare))
     rest = f"`refs.PRIMITIVES` also admits {names}, which these traces do not hold.\n"
-    return "\n".join([INTRODUCTION, *table, rest])
+    beyond = table_of(["Overload", "Dtypes"], (traces.others | traces.kernels) - traces.everything)
+    return "\n".join([INTRODUCTION, *table, rest, OTHER_OPS, *beyond])
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(render(*trace()[:2]))
+    Path(sys.argv[1]).write_text(render(trace()))

@@ -97,7 +97,9 @@ def _powers_out_of_range(case: Case) -> Tensor:
     dtype = torch.float32 if case.dtype in HALVES else case.dtype
     size, limits = case.operands[0].abs(), torch.finfo(dtype)
     reach = size.log2().abs() * max(abs(case.ord), abs(case.ord - 1), abs(case.ord - 2))
-    return (reach > -0.9 * torch.tensor(limits.smallest_normal, dtype=torch.float64).log2()) & (size != 0)
+    return (reach > -0.9 * torch.tensor(limits.smallest_normal, dtype=torch.float64).log2()) & (
+        size != 0
+    )
 
 
 def _takes_a_root(case: Case) -> Tensor:
@@ -157,7 +159,9 @@ _VECTOR_NORM = OpSpec(
         ),
         Edge(
             "elements tie and ord is infinite",
-            lambda x, ord: ((x.abs() == _extreme(x, ord)[..., None]).sum(-1) > 1) & (abs(ord) == inf),
+            lambda x, ord: (
+                ((x.abs() == _extreme(x, ord)[..., None]).sum(-1) > 1) & (abs(ord) == inf)
+            ),
             ([-2, 2, 1], inf),
             "They share the gradient.",
         ),

@@ -19,7 +19,8 @@ from .multiprecision import Rounded, round_number
 from .row_sums import GRADIENT, SECOND, TANGENT
 from .rowwise import Rowwise, RowwiseCase
 
-_ROWS = Rowwise(lambda x, total: total, "one")
+REDUCTION = Rowwise(lambda x, total: total, "one")
+"""Says how a norm's elements fall into rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class NormCase(RowwiseCase):
     ) -> None:
         x, ord, dim, keepdim = (*call.args, *(2, None, False)[len(call.args) - 1 :])
         by_rows = Arguments((x, [] if dim is None else dim, keepdim), {})
-        super().__init__(_ROWS, by_rows, dtype.to_complex() if x.is_complex() else dtype, ())
+        super().__init__(REDUCTION, by_rows, dtype.to_complex() if x.is_complex() else dtype, ())
         self.call, self.dtype, self.scale, self.ord = call, dtype.to_real(), norm.scale, ord
         # As for an elementwise op, a direction is scaled only where no step can leave the range.
         moderate = is_moderate(self.rows).all(1, keepdim=True)
@@ -69,7 +70,9 @@ class NormCase(RowwiseCase):
 
         exact = {quantity: stacked(quantity) for quantity in (VALUE, GRADIENT, TANGENT, SECOND)}
         answers = {}
-        for quantity in [q for q in self._quantities() if q != SECOND or not self.rows.is_complex()]:
+        for quantity in [
+            q for q in self._quantities() if q != SECOND or not self.rows.is_complex()
+        ]:
             dtype = self.coarsest_dtype(quantity)
             tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).smallest_normal
             operands = [self.rows, torch.tensor(self.ord, dtype=torch.float64)]

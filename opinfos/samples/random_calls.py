@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..oracles.cases import Arguments
+from ..oracles.norms import REDUCTION, Norm
 from ..oracles.pointwise import Pointwise
 from ..oracles.rowwise import Rowwise
 from ..spec import OpSpec
@@ -29,6 +30,8 @@ class RandomCall:
         oracle, dtype = self._spec.oracle, self._dtype()
         if isinstance(oracle, Rowwise):
             return Arguments(self._row_arguments(oracle, dtype), {})
+        if isinstance(oracle, Norm):
+            return self._norm_arguments(dtype)
         assert isinstance(oracle, Pointwise)
         return Arguments(self._point_arguments(oracle, dtype), {})
 
@@ -64,6 +67,12 @@ class RandomCall:
         if oracle.outputs == "each" and self._chance(0.2):
             return x, dim, self._dtype()
         return x, dim
+
+    def _norm_arguments(self, dtype: torch.dtype) -> Arguments:
+        x, dim, keepdim = self._row_arguments(REDUCTION, dtype)
+        ord = self._rng.choice((2, 2, 2, 1, 0, -1, math.inf, -math.inf, self._rng.uniform(-4, 6)))
+        kwargs = {"dtype": self._dtype()} if self._chance(0.15) else {}
+        return Arguments((x, ord, None if self._chance(0.15) else dim, keepdim), kwargs)
 
     def _shape(self) -> list[int]:
         """Small, since the oracle works element by element, but often past a vector's width."""

@@ -55,7 +55,9 @@ def _by_powers(x: Tensor, extreme: Tensor, ord: float, dims: list[int], call: Ca
     if abs(ord) < 1:
         # Near either end of the range, the leader over `ord` would leave it.
         limits = torch.finfo(x.dtype)
-        leader = all_of(leader, extreme > limits.tiny / limits.eps, extreme < limits.max * limits.eps)
+        leader = all_of(
+            leader, extreme > limits.tiny / limits.eps, extreme < limits.max * limits.eps
+        )
     lead = prims.sum(where(leader, size, 0), dims)
     rest = prims.sum(where(leader, 0, terms), dims) / power(_or_one(lead), ord)
     return unit * (_or_one(lead) * power(where(lead > 0, rest + 1, rest), 1 / ord))

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, each_spec
 
 from primrefs import refs
+from primrefs.decomps.catalog import DEFAULT_OPS
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.spec import build_args
 from primrefs.tools.pages.explain import traced_graph
@@ -50,11 +51,12 @@ return t17""",
     )
 
 
-def test_error_messages():
+@pytest.mark.parametrize("snapshot", ["errors", "errors_of_other_ops"])
+def test_error_messages(snapshot):
     lines = []
     for spec in SPECS.values():
-        for bad in spec.bad_calls:
+        for bad in spec.bad_calls if (spec.name in DEFAULT_OPS) == (snapshot == "errors") else ():
             with pytest.raises(bad.error) as caught:
                 spec.op(*build_args(bad.args, bad.dtype))
             lines.append(f"{spec.name}{bad.args}: {caught.type.__name__}: {caught.value}")
-    assert_snapshot("errors", "\n".join(lines))
+    assert_snapshot(snapshot, "\n".join(lines))

@@ -6,15 +6,15 @@ import primitives_page
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, each_spec, inf, nan, of_tensors
+from support import ROOT, each_spec, first_call, has_entry, inf, nan, of_tensors, through_table
 from torch._dynamo.testing import CompileCounter
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
 from primrefs.decomps.catalog import select
+from primrefs.opinfos.ops import SPECS
 from primrefs.tools.checking.judging import significant_strides
-from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
 
 aten = torch.ops.aten
 SPECIAL = torch.tensor([nan, inf, -inf, 0.0, -0.0, 1, -1, 0.5, 2, -2, 1e-40, 3e38])
@@ -30,7 +30,7 @@ def names(table):
 
 
 def test_the_primitives_are_core_aten_and_none_of_our_ops():
-    assert not refs.PRIMITIVES & {op.overloadpacket for op in decomps.table()}
+    assert not refs.PRIMITIVES & {op.overloadpacket for op in decomps.table("all")}
     not_core = {
         packet.__name__
         for packet in refs.PRIMITIVES
@@ -40,18 +40,17 @@ def test_the_primitives_are_core_aten_and_none_of_our_ops():
 
 
 def test_every_entry_holds_only_the_primitives_that_the_manual_lists():
-    everything, float32, entries = primitives_page.trace()
-    assert {overload.entry for overload in select(entries)} == {o.entry for o in select()}
-    assert {op.overloadpacket for op, _ in everything} <= refs.PRIMITIVES
+    traces = primitives_page.trace()
+    assert {overload.entry for overload in select(traces.entries)} == {o.entry for o in select()}
+    assert {op.overloadpacket for op, _ in traces.everything | traces.others} <= refs.PRIMITIVES
     page = (ROOT / "docs" / "primitives.md").read_text()
-    assert page == primitives_page.render(everything, float32), "run `make docs`"
+    assert page == primitives_page.render(traces), "run `make docs`"
 
 
-@each_spec
+@pytest.mark.parametrize("spec", filter(has_entry, SPECS.values()), ids=lambda spec: spec.name)
 def test_a_traced_graph_holds_what_the_recorder_sees(spec):
-    _, (args, _) = next(spec.calls("cpu", torch.float32))
-    overload = find_overload(getattr(aten, spec.aten_name or spec.name), args)
-    function, tensors = of_tensors(decomps.table()[overload], as_dispatched(overload, args))
+    args, kwargs = first_call(spec)
+    function, tensors = of_tensors(through_table(spec), args, **kwargs)
     with primitives_page.Recorder() as recorder:
         function(*tensors)
     recorded = {op.overloadpacket for op, _ in recorder.seen}
@@ -116,6 +115,27 @@ def test_bad_choices_list_the_valid_ones():
         decomps.table([torch.clamp])
 
 
+def test_an_op_beyond_the_default_ones_joins_when_it_is_named():
+    assert names(decomps.table("vector_norm")) == {"linalg_vector_norm", "norm"}
+    assert names(decomps.table("all")) > names(decomps.table()) | {"linalg_vector_norm"}
+    assert "linalg_vector_norm" not in names(decomps.table())
+
+
+def test_an_op_that_guards_atens_kernel_has_no_entry():
+    assert not names(decomps.table("all")) & {"sqrt", "acos", "arccos"}
+    assert set(decomps.table("all", exclude="acos")) == set(decomps.table("all"))
+    for choice in ("acos", ["pow", "arccos"], aten.acos.default):
+        for function in (decomps.table, decomps.register):
+            with pytest.raises(ValueError, match=r"no table has an entry for acos: .*use\(\)"):
+                function(choice)
+
+
+def test_an_op_that_torch_lacks_cannot_be_replaced():
+    for function in (decomps.table, lambda name: decomps.use(ops=name)):
+        with pytest.raises(ValueError, match=r"torch has no log1mexp .* call refs\.log1mexp"):
+            function("log1mexp")
+
+
 class AllFive(torch.nn.Module):
     def __init__(self, ops):
         super().__init__()
@@ -159,10 +179,10 @@ def test_the_refs_compile_whole(device):
 @each_spec
 def test_every_ref_traces_under_dynamo_with_dynamic_shapes(spec):
     torch.compiler.reset()
-    args = next(
-        call.args for region, call in spec.calls("cpu", torch.float32) if region == "non-contiguous"
+    args, kwargs = next(
+        call for region, call in spec.calls("cpu", torch.float32) if region == "non-contiguous"
     )
-    function, tensors = of_tensors(spec.op, args, semantics=refs.ATEN)
+    function, tensors = of_tensors(spec.op, args, **kwargs, semantics=refs.ATEN)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
     torch.testing.assert_close(compiled(*tensors), function(*tensors), check_stride=True)
 

@@ -73,9 +73,9 @@ def test_inference_tensors_are_reached_outside_inference_mode():
 IN_PLACE = {
     "clamp": lambda x: x.clamp_(-1, 0.5),
     "clip": lambda x: x.clip_(0.0),
-    "clamp_min_tensor": torch.Tensor.clamp_min_,
-    "clamp_max": lambda x: x.clamp_max_(0.1),
-    "pow_tensor": torch.Tensor.pow_,
+    "clamp_min": torch.Tensor.clamp_min_,
+    "clamp_max_number": lambda x: x.clamp_max_(0.1),
+    "pow": torch.Tensor.pow_,
     "pow_half": lambda x: x.__ipow__(0.5),
     "square": torch.Tensor.square_,
     "sigmoid": torch.Tensor.sigmoid_,
@@ -84,6 +84,10 @@ IN_PLACE = {
     "relu6": torch.nn.ReLU6(inplace=True),
     "hardtanh": torch.nn.Hardtanh(-0.5, 2.0, inplace=True),
     "nan_to_num": lambda x: x.nan_to_num_(0.1),
+    "sqrt": torch.Tensor.sqrt_,
+    "acos": torch.Tensor.arccos_,
+    "hypot": torch.Tensor.hypot_,
+    "atan2": torch.Tensor.arctan2_,
 }
 
 

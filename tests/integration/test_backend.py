@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from edge_program import (
     CASES,
+    DEFAULT_CASES,
     INF,
     LOOPBACK,
     POW_SPECIALIZES,
@@ -26,6 +27,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import decomps, refs
+from primrefs.refs.registry import OPS
 
 aten = torch.ops.aten
 MIN_NORM = dataclasses.replace(refs.STABLE, clamp_tie="min_norm")
@@ -36,19 +38,21 @@ def compiled(function, semantics=refs.STABLE, compiler=None, **arguments):
     return torch.compile(function, backend=backend, fullgraph=True)
 
 
-def run_edges(semantics):
+def run_edges(semantics, names):
     recorder = Recorder()
-    return values_and_gradients(compiled(StockProgram(), semantics, recorder)), recorder.graphs
+    return values_and_gradients(
+        compiled(StockProgram(), semantics, recorder), names
+    ), recorder.graphs
 
 
 @pytest.fixture(scope="module")
 def stable():
-    return run_edges(refs.STABLE)
+    return run_edges(refs.STABLE, CASES)
 
 
 @pytest.fixture(scope="module")
 def default():
-    return run_edges(refs.ATEN)
+    return run_edges(refs.ATEN, DEFAULT_CASES)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -57,7 +61,7 @@ def test_stable_gives_the_values_and_gradients_of_the_refs(stable, name):
     assert_same_results(stable[0][name], expected[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", DEFAULT_CASES)
 def test_aten_gives_the_values_of_the_refs_and_the_formulas_of_torch(default, name):
     value, *gradients = default[0][name]
     assert_same(value, values_and_gradients(RefProgram(refs.ATEN), [name])[name][0])
@@ -79,7 +83,8 @@ def test_aten_gives_the_values_of_the_refs_and_the_formulas_of_torch(default, na
 def test_the_compiler_gets_both_graphs_without_our_ops(stable, default):
     for _, graphs in (stable, default):
         assert [our_ops_in(graph) for graph in graphs] == [set(), set()]
-    assert ops_in(stable[1][0]) <= refs.PRIMITIVES
+    guarded = {getattr(aten, op.name) for op in OPS.values() if op.signature.guards_kernel}
+    assert ops_in(stable[1][0]) - refs.PRIMITIVES == guarded
 
 
 def test_ops_limits_what_is_replaced():

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from edge_program import (
-    CASES,
     INF,
     ON_2_11,
     POW_SPECIALIZES,
+    TABLE_CASES,
     Function,
     RefProgram,
     StockProgram,
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 
 def merged_table(semantics):
     table = torch.export.default_decompositions()
-    table.update(decomps.table(semantics=semantics))
+    table.update(decomps.table("all", semantics=semantics))
     return table
 
 
@@ -36,13 +36,14 @@ def assert_matches_the_refs(program, inputs, semantics):
 
 
 def test_our_table_alone_leaves_only_primitives():
-    program = export(StockProgram(), (make_inputs(),)).run_decompositions(decomps.table())
+    inputs = make_inputs(TABLE_CASES)
+    program = export(StockProgram(), (inputs,)).run_decompositions(decomps.table("all"))
     assert ops_in(program.graph_module) <= refs.PRIMITIVES
-    assert_matches_the_refs(program, make_inputs(), refs.ATEN)
+    assert_matches_the_refs(program, inputs, refs.ATEN)
 
 
 def test_merged_with_torchs_table_and_with_dynamic_shapes():
-    inputs = make_inputs(CASES)
+    inputs = make_inputs(TABLE_CASES)
     dim = Dim.DYNAMIC(max=1000)
     shapes = {name: [[dim] * x.ndim for x in operands] for name, operands in inputs.items()}
     program = export(StockProgram(), (inputs,), dynamic_shapes=(shapes,))

@@ -86,7 +86,7 @@ def test_roundings_do_not_pile_up_along_a_long_row(shape, dim):
 
 def test_a_half_type_saves_no_float32_intermediate():
     program = Saving(portable(StockProgram()))
-    names = ["pow_tensor", "logsumexp", "softmax", "log_softmax", "logaddexp", "sigmoid", "xlogy"]
+    names = ["pow", "logsumexp", "softmax", "log_softmax", "logaddexp", "sigmoid", "xlogy"]
     values_and_gradients(program, names, torch.bfloat16)
     assert program.extra == []
 

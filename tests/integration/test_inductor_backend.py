@@ -43,7 +43,7 @@ def test_backward_saves_only_operands_results_and_row_totals(program, trained):
 
 
 def test_torchs_own_gradient_formulas_save_no_masks():
-    names = ["clamp", "clamp_min_tensor", "maximum", "relu", "hardtanh", "nan_to_num", "softplus"]
+    names = ["clamp", "clamp_min", "maximum", "relu", "hardtanh", "nan_to_num", "softplus"]
     program = Saving(compiled(StockProgram(), "aten"))
     values_and_gradients(program, names, torch.bfloat16)
     assert program.extra == []

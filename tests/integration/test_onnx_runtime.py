@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from edge_program import (
-    CASES,
+    DEFAULT_CASES,
     INF,
     NAN,
     Function,
@@ -29,12 +29,12 @@ def with_the_table_alone(model, *inputs):
 @pytest.fixture(scope="module", params=[torch.float32, torch.float64], ids=str)
 def translated(request, example):
     """The results of the whole edge program by the example's route, and the refs' own."""
-    inputs = make_inputs(dtype=request.param)
+    inputs = make_inputs(DEFAULT_CASES, dtype=request.param)
     program = example("onnx_export.py")["to_onnx"](StockProgram().eval(), (inputs,), refs.STABLE)
-    return dict(zip(CASES, program(inputs), strict=True)), RefProgram(refs.STABLE)(inputs)
+    return dict(zip(DEFAULT_CASES, program(inputs), strict=True)), RefProgram(refs.STABLE)(inputs)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", DEFAULT_CASES)
 def test_special_values(translated, name):
     results, expected = translated
     assert_same(results[name], expected[name], signed_zeros=False)  # see negative_zero below

@@ -6,15 +6,16 @@ from functools import partial
 
 import pytest
 import torch
-from support import each_spec
+from support import each_spec, first_call, has_entry, through_table
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from primrefs import decomps, refs
+from primrefs import refs
 from primrefs.opinfos.ops import SPECS
-from primrefs.tools.checking.targets.eager import as_dispatched, find_overload
+from primrefs.refs.core import elementwise
+from primrefs.refs.registry import OPS
 
 aten = torch.ops.aten
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -71,11 +72,13 @@ def forms(spec):
     """A sample of each kind of dtype, and for float32 one of each mix of numbers and ranks."""
     found = {}
     for dtype in {torch.int8, torch.float16, torch.float32, torch.complex64} & set(spec.dtypes):
-        for _, (args, _) in spec.calls("cpu", dtype):
+        for _, (args, kwargs) in spec.calls("cpu", dtype):
             shape = [min(x.ndim, 1) if torch.is_tensor(x) else type(x) for x in args]
             # ATEN refuses this bound, which is beyond float32.
             if 1e39 not in [abs(x) for x in args if isinstance(x, float)]:
-                found.setdefault((dtype, dtype == torch.float32 and repr(shape)), args)
+                found.setdefault(
+                    (dtype, dtype == torch.float32 and repr([shape, *kwargs])), (args, kwargs)
+                )
     return list(found.values())
 
 
@@ -109,20 +112,21 @@ def test_waiting_is_noticed(waiting):
 def test_a_result_is_on_its_operands_device(spec, semantics):
     """The second GPU, so that a constant made on plain "cuda" would clash."""
     op = partial(spec.op, semantics=semantics)
-    for args in forms(spec):
-        wanted = op(*args)
+    for args, kwargs in forms(spec):
+        wanted = op(*args, **kwargs)
         with fake_devices():
-            assert_like(op(*on("cuda:1", args)), wanted)
+            keywords = dict(zip(kwargs, on("cuda:1", kwargs.values()), strict=True))
+            assert_like(op(*on("cuda:1", args), **keywords), wanted)
 
 
 @each_spec
 def test_out_in_place_and_table_forms_stay_on_the_device(spec):
-    _, (args, _) = next(spec.calls("cpu", torch.float32))
-    overload = find_overload(getattr(aten, spec.aten_name or spec.name), args)
-    entry, wanted = decomps.table()[overload], spec.op(*args)
+    args, kwargs = first_call(spec)
+    wanted = spec.op(*args, **kwargs)
+    entry = through_table(spec) if has_entry(spec) else spec.op
     with fake_devices():
         *fakes, out = on("cuda:1", [*args, wanted])
-        assert_like(entry(*as_dispatched(overload, fakes)), wanted)
+        assert_like(entry(*fakes, **kwargs), wanted)
         if spec.inplace_variant:
             assert_like(spec.inplace_variant(*fakes), wanted)
         if spec.supports_out:
@@ -133,9 +137,8 @@ def test_out_in_place_and_table_forms_stay_on_the_device(spec):
 
 def _with_several_tensors():
     for spec in SPECS.values():
-        _, (args, _) = next(spec.calls("cpu", torch.float32))
-        count = sum(map(torch.is_tensor, args))
-        if count > 1:
+        count = sum(map(torch.is_tensor, first_call(spec)[0]))
+        if count > 1 and isinstance(OPS[spec.name].signature, elementwise):
             yield pytest.param(spec.op, count, id=spec.name)
     yield pytest.param(refs.straight_through, 2, id="straight_through")
 
@@ -173,6 +176,7 @@ WITHOUT_A_SPEC = {
     ],
     "replace_grad": lambda x: refs.replace_grad(x, 0, 1, -1),
     "straight_through": lambda x: refs.straight_through(x.floor(), x),
+    "strong_zeros": refs.strong_zeros,
     "zero_nan_grad": refs.zero_nan_grad,
 }
 
@@ -191,11 +195,11 @@ def test_noise_and_gradient_idioms_stay_on_the_device(name):
 
 
 def differentiate(spec, device, watching):
-    _, (args, _) = next(spec.calls("cpu", torch.float32))
-    args = [x.to(device).requires_grad_() if torch.is_tensor(x) else x for x in args]
-    tensors = list(filter(torch.is_tensor, args))
+    args, kwargs = first_call(spec)
+    args = [x.to(device) if torch.is_tensor(x) else x for x in args]
+    leaves = [x.requires_grad_() for x in args if torch.is_tensor(x) and x.is_floating_point()]
     with watching:
-        assert_like(torch.autograd.grad(spec.op(*args).sum(), tensors), tensors, device)
+        assert_like(torch.autograd.grad(spec.op(*args, **kwargs).sum(), leaves), leaves, device)
 
 
 @each_spec

@@ -1,16 +1,17 @@
 """Every form of every op in `op_db`: out=, in place, transforms and errors."""
 
+import inspect
 import itertools
+import typing
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, inf, nan, of_tensors
+from support import assert_same, first_call, inf, nan, of_tensors
 from torch.testing._internal.opinfo.core import OpInfo
 
 from primrefs import opinfos, refs
-from primrefs.opinfos.oracles.pointwise import Pointwise
 from primrefs.opinfos.samples.draws import FLOATS, special_values
 
 
@@ -23,7 +24,8 @@ each_op = each(opinfos.op_db)
 
 def calls(info, device, dtype=torch.float32, smooth=True, **options):
     generate = info.sample_inputs if smooth else info.reference_inputs
-    return [(s.input, *s.args) for s in generate(device, dtype, set_seed=False, **options)]
+    samples = generate(device, dtype, set_seed=False, **options)
+    return [((s.input, *s.args), s.kwargs) for s in samples]
 
 
 @each_op
@@ -43,10 +45,10 @@ def test_error_inputs(info, device, semantics):
 @each_op
 def test_gradcheck(info, device, semantics):
     for dtype in {torch.float64, torch.complex128} & set(info.dtypes):
-        for args in calls(info, device, dtype, requires_grad=True):
-            function, tensors = of_tensors(info, args, semantics=semantics)
+        for args, kwargs in calls(info, device, dtype, requires_grad=True):
+            function, tensors = of_tensors(info, args, **kwargs, semantics=semantics)
             # Finite differences cannot perturb one element of an expanded tensor.
-            tensors = [x.detach().clone().requires_grad_() for x in tensors]
+            tensors = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
             fast = tensors[0].numel() > 0  # fast mode cannot take an empty input
             assert torch.autograd.gradcheck(
                 function, tensors, check_forward_ad=True, fast_mode=fast
@@ -58,11 +60,11 @@ def test_gradcheck(info, device, semantics):
 
 @each_op
 def test_vmap_of_value_and_gradient(info, device, semantics):
-    for region, (args, _) in info.spec.calls(device, torch.float32):
+    for region, (args, kwargs) in info.spec.calls(device, torch.float32):
         if region in ("ordinary", "broadcast", "non-contiguous", "ties"):
-            function, tensors = of_tensors(info, args, semantics=semantics)
+            function, tensors = of_tensors(info, args, **kwargs, semantics=semantics)
             gradient = torch.func.grad(lambda *xs, f=function: f(*xs).sum())
-            batch = [torch.stack([x, x * 0.5], dim=-1) for x in tensors]
+            batch = [torch.stack([x, (x * 0.5).to(x.dtype)], dim=-1) for x in tensors]
             for f in (function, gradient):
                 looped = torch.stack([f(*(x[..., i] for x in batch)) for i in range(2)])
                 torch.testing.assert_close(
@@ -74,18 +76,24 @@ def test_vmap_of_value_and_gradient(info, device, semantics):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_no_nan_is_born_in_a_gradient(info, device, dtype):
     values = [x for x in special_values(dtype) if x == x]
-    oracle = info.spec.oracle
-    arity = len(oracle.operand_names) if isinstance(oracle, Pointwise) else 3
-    grid = torch.tensor(list(itertools.product(values, repeat=arity)), dtype=dtype, device=device)
-    grid.requires_grad_()
-    if not isinstance(oracle, Pointwise):
-        results = [info(grid, 1).reshape(len(grid), -1)]
+    (first, *rest), kwargs = first_call(info.spec)
+    if "reduction" in inspect.signature(info.op).parameters:
+        kwargs["reduction"] = "none"
+    count = 1 + sum(torch.is_tensor(x) and x.is_floating_point() for x in rest)
+    has_rows = count == 1 and first.ndim > 1
+    points = itertools.product(values, repeat=3 if has_rows else count)
+    grid = torch.tensor(list(points), dtype=dtype, device=device, requires_grad=True)
+    if has_rows:
+        labels = torch.arange(len(grid), device=device) % 3
+        rest = [labels if torch.is_tensor(x) else x for x in rest]
+        results = [info(grid, *rest, **kwargs).reshape(len(grid), -1)]
     else:
-        results = [info(*grid.unbind(1))[:, None]]
-        if arity == 2 and info.name.startswith(("clamp", "pow", "xlog")):
-            # A number takes paths of its own.
-            moderate = [x for x in values if abs(x) < 4 or abs(x) == inf]
-            results += [info(grid[:, 0], number)[:, None] for number in moderate]
+        results = [info(*grid.unbind(1), **kwargs)[:, None]]
+    second = [*inspect.signature(info.op).parameters.values()][1]
+    if count == 2 and float in typing.get_args(second.annotation):
+        # A number takes paths of its own.
+        moderate = [x for x in values if abs(x) < 4 or abs(x) == inf]
+        results += [info(grid[:, 0], number)[:, None] for number in moderate]
     for result in results:
         (gradient,) = torch.autograd.grad(result, grid, torch.ones_like(result))
         born = gradient.isnan().any(1) & ~result.isnan().any(1)
@@ -103,12 +111,13 @@ def test_out_behaves_as_atens(info, device):
         lambda like: torch.empty_like(like, dtype=torch.float64),
         lambda like: torch.empty_like(like, dtype=torch.int64),
     ]
-    ordinary = [args for args in calls(info, device) if getattr(args[0], "ndim", 1)]
+    ordinary = [args for args, kw in calls(info, device) if getattr(args[0], "ndim", 1) and not kw]
     for args, make_out in itertools.product(ordinary[:2] + ordinary[-1:], outs):
         like = info(*args)
         ours, atens = make_out(like), make_out(like)
         try:
-            info.spec.torch_op(*args, out=atens)
+            # An op that torch lacks writes as a plain elementwise one does.
+            (info.spec.torch_op or torch.neg)(*args, out=atens)
         except RuntimeError:
             with pytest.raises(RuntimeError, match=r"dtype|can't be cast"):
                 info(*args, out=ours)
@@ -133,14 +142,14 @@ def test_a_write_that_aten_lets_pass_by_a_shortcut_is_refused(call):
 
 @each_op
 def test_a_value_does_not_depend_on_the_need_for_a_gradient(info, device):
-    for args in calls(info, device, smooth=False):
+    for args, kwargs in calls(info, device, smooth=False):
         tracked = [
             x.detach().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
             for x in args
         ]
         # Beside a number, torch promotes a 0-d bound as a tensor only if it needs a gradient.
         if info.name != "clamp" or all(getattr(x, "ndim", 1) for x in args[1:]):
-            assert_same(info(*args), info(*tracked))
+            assert_same(info(*args, **kwargs), info(*tracked, **kwargs))
 
 
 def test_out_warns_when_it_resizes_and_refuses_autograd():
@@ -204,7 +213,7 @@ def test_the_inplace_flag_of_activations():
 
 @each_op
 def test_sparse_and_nested_tensors_get_a_clear_error(info):
-    _, *rest = calls(info, "cpu")[0]
+    (_, *rest), _ = first_call(info.spec)
     dense = torch.ones(8, 4)
     for x in (dense.to_sparse(), torch.nested.nested_tensor([dense], layout=torch.jagged)):
         with pytest.raises(NotImplementedError, match="takes dense tensors"):

@@ -8,13 +8,12 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_same, each_spec, inf, nan, run_python
+from support import assert_same, each_spec, first_call, has_entry, inf, nan, run_python
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
-from primrefs.opinfos.oracles.rowwise import Rowwise
 from primrefs.refs.core import outputs
 
 
@@ -23,10 +22,23 @@ def operand(dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
+FIRST_CALLS = {spec: first_call(spec) for spec in SPECS.values()}
+IN_TORCH = [spec for spec in SPECS.values() if spec.aten]
+
+
 def call(spec, function, x, **keywords):
-    if isinstance(spec.oracle, Rowwise):
-        return function(x, -1, **keywords)
-    return function(*(x, x * 0.5, x * 2)[: len(spec.oracle.operand_names)], **keywords)
+    """The op's first sample with tensors made from `x`, whose rows each get the label 0."""
+    (_, *rest), kwargs = FIRST_CALLS[spec]
+    factors = iter((0.5, 2))
+
+    def like(argument):
+        if not torch.is_tensor(argument):
+            return argument
+        if argument.is_floating_point():
+            return x * next(factors)
+        return torch.zeros(len(x), dtype=argument.dtype, device=x.device)
+
+    return function(x, *map(like, rest), **kwargs, **keywords)
 
 
 def answers(spec, function, x):
@@ -46,16 +58,16 @@ def test_threads_keep_their_own_answers_while_blocks_come_and_go():
     """A third of the threads call refs, a third open `use` blocks, and a third call plain torch."""
     x, count = operand(), 12
     ours = {spec: answers(spec, spec.op, x) for spec in SPECS.values()}
-    torchs = {spec: answers(spec, spec.torch_op, x) for spec in SPECS.values()}
+    torchs = {spec: answers(spec, spec.torch_op, x) for spec in IN_TORCH}
     start = threading.Barrier(count)
 
     def work(number):
         start.wait()
-        for spec in SPECS.values():
+        for spec in IN_TORCH:
             if number % 3 == 0:
                 assert_all_same(answers(spec, spec.op, x), ours[spec])
             elif number % 3 == 1:
-                with decomps.use(ops=spec.name), decomps.register(spec.name):
+                with decomps.use(ops=spec.name), decomps.register([spec.name] * has_entry(spec)):
                     assert_all_same(answers(spec, spec.torch_op, x), ours[spec])
             else:
                 assert_all_same(answers(spec, spec.torch_op, x), torchs[spec])
@@ -171,9 +183,9 @@ def test_a_global_setting_changes_no_answer(setting, dtype):
     with SETTINGS[setting]():
         for spec in SPECS.values():
             assert_all_same(answers(spec, spec.op, x), wanted[spec])
-            assert call(spec, spec.torch_op, x).dtype == dtype
+            assert call(spec, spec.torch_op or spec.op, x).dtype == dtype
         with decomps.use():
-            for spec in SPECS.values():
+            for spec in IN_TORCH:
                 assert_all_same(answers(spec, spec.torch_op, x), wanted[spec])
 
 
@@ -192,9 +204,11 @@ def test_a_global_setting_changes_no_noise(setting):
 def test_integers_promote_to_the_default_dtype_as_in_aten(dtype):
     x = torch.tensor([[1, 2, 3]])
     with default_dtype(dtype):
-        for spec in SPECS.values():
+        for spec in IN_TORCH:
             if torch.int64 in spec.dtypes:
-                torch.testing.assert_close(call(spec, spec.op, x), call(spec, spec.torch_op, x))
+                torch.testing.assert_close(
+                    call(spec, spec.op, x), call(spec, spec.torch_op, x), equal_nan=True
+                )
 
 
 @contextlib.contextmanager
@@ -213,7 +227,7 @@ def fake_autocast(device):
 def test_autocast_gives_torchs_dtypes_on_fake_tensors(accelerator, dtype, monkeypatch):
     with fake_autocast(accelerator):
         x = torch.empty(2, 3, dtype=dtype, device=accelerator)
-        for spec in SPECS.values():
+        for spec in IN_TORCH:
             assert call(spec, spec.op, x).dtype == call(spec, spec.torch_op, x).dtype, spec.name
         assert refs.gumbel_softmax(x).dtype == torch.nn.functional.gumbel_softmax(x).dtype
         assert refs.pow(2, x).dtype == torch.pow(2, x).dtype
@@ -232,7 +246,7 @@ def test_parameters_and_subclasses(spec):
     x = operand()
     wanted = answers(spec, spec.op, x)
     for wrapped in (torch.nn.Parameter(x), x.as_subclass(Tagged), TwoTensor(x, x.clone())):
-        assert type(call(spec, spec.op, wrapped)) is type(call(spec, spec.torch_op, wrapped))
+        assert type(call(spec, spec.op, wrapped)) is type(wrapped * 2)
         got = answers(spec, spec.op, wrapped)
         plain = [y.b if isinstance(y, TwoTensor) else y.as_subclass(torch.Tensor) for y in got]
         assert_all_same(plain, wanted)

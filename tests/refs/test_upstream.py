@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import each_spec
 from torch.testing._internal.common_methods_invocations import op_db
 
 from primrefs import refs
+from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.oracles.expected import VALUE
 from primrefs.opinfos.oracles.pointwise import Pointwise
@@ -13,7 +13,7 @@ from primrefs.tools.checking.judging import significant_strides
 
 
 def is_for(info, name):
-    return info.name in (name, f"nn.functional.{name}", f"special.{name}")
+    return info.name in (name, f"nn.functional.{name}", f"special.{name}", f"linalg.{name}")
 
 
 def upstream(spec):
@@ -62,7 +62,7 @@ def assert_matches(spec, sample, got, wanted):
     assert (right & recorded)[differs.cpu()].all(), (args, got, wanted)
 
 
-@each_spec
+@pytest.mark.parametrize("spec", [s for s in SPECS.values() if s.aten], ids=lambda s: s.name)
 def test_reference_inputs(spec, device):
     count = 0
     for info in upstream(spec):
