@@ -45,6 +45,8 @@ __all__ = [
     "hypot",
     "hypot_",
     "kl_div",
+    "log1mexp",
+    "log1mexp_",
     "log_softmax",
     "logaddexp",
     "logaddexp2",
@@ -68,6 +70,7 @@ __all__ = [
     "sqrt_",
     "straight_through",
     "strong_zeros",
+    "vector_norm",
     "xlog1py",
     "xlogy",
     "xlogy_",
@@ -203,6 +206,12 @@ def kl_div(
 ) -> Tensor:
     """`target * (log(target) - input)`, for an `input` of log-probabilities."""
 
+def log1mexp(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STABLE) -> Tensor:
+    """`log(1 - exp(input))`, the complement of a log-probability. Accurate on all of `input <= 0`."""
+
+def log1mexp_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
+    """`log1mexp`, in place."""
+
 def log_softmax(
     input: Tensor,
     dim: int,
@@ -319,6 +328,18 @@ def sqrt(input: Tensor, *, out: Tensor | None = None, semantics: Semantics = STA
 
 def sqrt_(input: Tensor, *, semantics: Semantics = STABLE) -> Tensor:
     """`sqrt`, in place."""
+
+def vector_norm(
+    input: Tensor,
+    ord: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    semantics: Semantics = STABLE,
+) -> Tensor:
+    """`sum(abs(input) ** ord) ** (1 / ord)` over `dim`, with no overflow or underflow on the way."""
 
 def xlog1py(
     input: Operand, other: Operand, *, out: Tensor | None = None, semantics: Semantics = STABLE

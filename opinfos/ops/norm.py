@@ -1,6 +1,7 @@
 """vector_norm."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -97,9 +98,7 @@ def _powers_out_of_range(case: Case) -> Tensor:
     dtype = torch.float32 if case.dtype in HALVES else case.dtype
     size, limits = case.operands[0].abs(), torch.finfo(dtype)
     reach = size.log2().abs() * max(abs(case.ord), abs(case.ord - 1), abs(case.ord - 2))
-    return (reach > -0.9 * torch.tensor(limits.smallest_normal, dtype=torch.float64).log2()) & (
-        size != 0
-    )
+    return (reach > -0.9 * math.log2(limits.smallest_normal)) & (size != 0)
 
 
 def _takes_a_root(case: Case) -> Tensor:
@@ -155,7 +154,7 @@ _VECTOR_NORM = OpSpec(
             "an element is 0 and ord is between 0 and 2",
             lambda x, ord: (x == 0).any(-1) & (0 < ord < 2),
             ([0, 4], 0.5),
-            "Where that element's first or second derivative is infinite or has two sides, it is 0.",
+            "A derivative by that element that is infinite, or has two sides, is 0.",
         ),
         Edge(
             "elements tie and ord is infinite",

@@ -14,7 +14,7 @@ from ..prims import all_of, any_of, constant, floor, isinf, log, sqrt, where
 from .guarding import differentiated_as, is_complex, larger_size, off_branch_points, unary, unit_for
 
 
-@unary(aten=("acos", "arccos"))
+@unary(aten=("acos", "arccos"), autocasts=True)
 def acos(input: Tensor) -> Tensor:
     """The inverse cosine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
     end = prims.abs(input) == 1
@@ -23,7 +23,7 @@ def acos(input: Tensor) -> Tensor:
     return where(end, where(input > 0, 0, constant(pi, x)), angle)
 
 
-@unary(aten=("asin", "arcsin"))
+@unary(aten=("asin", "arcsin"), autocasts=True)
 def asin(input: Tensor) -> Tensor:
     """The inverse sine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
     end = prims.abs(input) == 1

@@ -47,7 +47,7 @@ def test_every_entry_holds_only_the_primitives_that_the_manual_lists():
     assert page == primitives_page.render(traces), "run `make docs`"
 
 
-@pytest.mark.parametrize("spec", filter(has_entry, SPECS.values()), ids=lambda spec: spec.name)
+@pytest.mark.parametrize("spec", [*filter(has_entry, SPECS.values())], ids=lambda spec: spec.name)
 def test_a_traced_graph_holds_what_the_recorder_sees(spec):
     args, kwargs = first_call(spec)
     function, tensors = of_tensors(through_table(spec), args, **kwargs)

@@ -48,7 +48,7 @@ def on_refs(semantics):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_training_gives_the_values_and_gradients_of_the_refs(semantics, dtype):
     expected = values_and_gradients(on_refs(semantics), dtype=dtype)
-    with decomps.use(semantics):
+    with decomps.use(semantics, ops=None if semantics == refs.STABLE else "all"):
         results = values_and_gradients(StockProgram(), dtype=dtype)
     for name in CASES:
         assert_same_results(results[name], expected[name])

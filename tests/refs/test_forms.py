@@ -117,7 +117,7 @@ def test_out_behaves_as_atens(info, device):
         ours, atens = make_out(like), make_out(like)
         try:
             # An op that torch lacks writes as a plain elementwise one does.
-            (info.spec.torch_op or torch.neg)(*args, out=atens)
+            (info.spec.torch_op or torch.log1p)(*args, out=atens)
         except RuntimeError:
             with pytest.raises(RuntimeError, match=r"dtype|can't be cast"):
                 info(*args, out=ours)

@@ -184,7 +184,7 @@ def test_a_global_setting_changes_no_answer(setting, dtype):
         for spec in SPECS.values():
             assert_all_same(answers(spec, spec.op, x), wanted[spec])
             assert call(spec, spec.torch_op or spec.op, x).dtype == dtype
-        with decomps.use():
+        with decomps.use(strong_zeros=False):
             for spec in IN_TORCH:
                 assert_all_same(answers(spec, spec.torch_op, x), wanted[spec])
 
