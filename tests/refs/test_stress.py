@@ -212,20 +212,23 @@ def test_integers_promote_to_the_default_dtype_as_in_aten(dtype):
 
 
 @contextlib.contextmanager
-def fake_autocast(device):
+def fake_autocast(device, dtype):
     """`torch.autocast` turns itself off where the device is absent."""
+    usual = torch.get_autocast_dtype(device)
     torch.set_autocast_enabled(device, True)
+    torch.set_autocast_dtype(device, dtype if dtype.itemsize == 2 else usual)
     try:
         with FakeTensorMode():
             yield
     finally:
         torch.set_autocast_enabled(device, False)
+        torch.set_autocast_dtype(device, usual)
 
 
 @pytest.mark.parametrize("accelerator", ["cuda", "xpu"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_autocast_gives_torchs_dtypes_on_fake_tensors(accelerator, dtype, monkeypatch):
-    with fake_autocast(accelerator):
+    with fake_autocast(accelerator, dtype):
         x = torch.empty(2, 3, dtype=dtype, device=accelerator)
         for spec in IN_TORCH:
             assert call(spec, spec.op, x).dtype == call(spec, spec.torch_op, x).dtype, spec.name
