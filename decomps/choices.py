@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..refs.semantics import PRESETS, Semantics, require_semantics
 from .catalog import Ops, Overload, select
@@ -46,7 +47,7 @@ def semantics_named(name: object) -> Semantics:
 
 def _selected(ops: Ops | None, exclude: Ops) -> tuple[Overload, ...]:
     """A block in a training loop comes here at every step."""
-    given = [tuple(x) if isinstance(x, list) else x for x in (ops, exclude)]
+    given: list[Any] = [tuple(x) if isinstance(x, list) else x for x in (ops, exclude)]
     if all(x is None or _are_names(x) for x in given):
         return _select_once(*given)
     return tuple(select(ops, exclude))

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ...refs.compat.missing_api import private_api, uses_private_api
+from ...refs.compat.tracing import backend_name
 from ...refs.core.op import run_whole
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -133,7 +134,7 @@ def replace_inductor(
             return stock(wrapper, graph, inputs, **more)
         return compiler(graph, inputs, {**wrapper.config, **(more.get("config_patches") or {})})
 
-    torch._TorchCompileInductorWrapper.__call__ = stock if compiler is None else call  # type: ignore[method-assign]
+    torch._TorchCompileInductorWrapper.__call__ = stock if compiler is None else call  # type: ignore[method-assign, assignment]
     if "torch._dynamo" in sys.modules:
         # Dynamo takes the backend for the same one, and would go on running what it has made.
         torch._dynamo.reset_code_caches()
@@ -144,5 +145,4 @@ def backend_being_fed() -> str | None:
     """The name of the backend for which Dynamo is running an op on fake tensors, if it is."""
     if "torch._dynamo" not in sys.modules or torch._dynamo.utils.get_current_node() is None:
         return None
-    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    return getattr(translator.output.compiler_fn, "_compiler_name", None)
+    return backend_name()

@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -127,7 +127,7 @@ def kind_of(node_class: type) -> Kind | None:
 def may_wrap_elementwise(node: Node) -> bool:
     """For an in-place op on a view. Up to torch 2.13 its node does not say which op it was."""
     inner = getattr(node, "_wrapped_node", None)
-    return inner is None or kind_of(type(inner)) is Kind.ELEMENTWISE
+    return inner is None or kind_of(inner.__class__) is Kind.ELEMENTWISE
 
 
 def row_dims(node: Node, ndim: int) -> list[int]:
@@ -253,13 +253,3 @@ def has_own_rules(x: Tensor) -> bool:
 def under_compiled_autograd() -> bool:
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(module, "compiled_autograd_enabled", False))
-
-
-def traced_by_aot_autograd(function: Callable[[Tensor], Tensor]) -> Callable[[], None]:
-    """Call the result before `function`, and Dynamo puts that in its graph unopened."""
-
-    def allow() -> None:
-        torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
-
-    allow._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return allow

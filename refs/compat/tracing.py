@@ -95,12 +95,16 @@ def is_view(x: Tensor) -> bool:
 
 
 @uses_private_api
-def whole_for_our_backends(function: Callable[..., Tensor]) -> bool:
-    """Whether Dynamo is tracing for a backend of ours. If so, it puts `function` in unopened."""
+def backend_name() -> str:
+    """That of the backend for which Dynamo is tracing."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    backend = InstructionTranslator.current_tx().output.compiler_fn
-    is_ours = str(getattr(backend, "_compiler_name", "")).startswith("primrefs")
+    return str(getattr(InstructionTranslator.current_tx().output.compiler_fn, "_compiler_name", ""))
+
+
+def whole_for_our_backends(function: Callable[..., Tensor]) -> bool:
+    """Whether Dynamo is tracing for a backend of ours. If so, it puts `function` in unopened."""
+    is_ours = backend_name().startswith("primrefs")
     if is_ours:
-        torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
+        torch.compiler.allow_in_graph(function)
     return is_ours

@@ -35,16 +35,17 @@ def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
 
 def of_rows(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     suspects = _suspects(gradients)
-    zeros = [u == 0 for u in upstream if u is not None] if suspects else []
-    if not zeros:
+    # Inductor sums floats in the loop that it has already, and is slow to reduce bools.
+    sizes = [u.abs() for u in upstream if u is not None] if suspects else []
+    if not sizes:
         return None
     node, repaired = nodes.running_node(), list(gradients)
     for position, gradient in suspects:
-        unused = functools.reduce(torch.logical_and, zeros)
-        for dim in nodes.row_dims(node, gradient.ndim) if unused.ndim else ():
-            is_reduced = unused.ndim < gradient.ndim
-            unused = unused.unsqueeze(dim) if is_reduced else unused.all(dim, keepdim=True)
-        repaired[position] = _without_nan(node, gradient, gradient, unused)
+        size = functools.reduce(torch.add, sizes)
+        for dim in nodes.row_dims(node, gradient.ndim) if size.ndim else ():
+            is_reduced = size.ndim < gradient.ndim
+            size = size.unsqueeze(dim) if is_reduced else size.sum(dim, keepdim=True)
+        repaired[position] = _without_nan(node, gradient, gradient, size == 0)
     return tuple(repaired)
 
 

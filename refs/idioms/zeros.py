@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..compat import nodes
 from ..compat.nodes import Gradients, Kind, Node
-from ..compat.tracing import is_exporting
+from ..compat.tracing import constant_when_compiled, is_exporting
 from ..core.arguments import require_tensor
 from . import repairs
 
@@ -42,7 +42,10 @@ def _for_good(loss: Tensor) -> Tensor:
     return loss
 
 
-_keep_whole = nodes.traced_by_aot_autograd(_for_good)
+@constant_when_compiled
+def _keep_whole() -> None:
+    """Dynamo runs this as it traces, and then leaves `_for_good` for AOTAutograd to call."""
+    torch.compiler.allow_in_graph(_for_good)
 
 
 def _hook_for_good(results: Iterable[object]) -> None:
