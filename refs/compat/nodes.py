@@ -25,6 +25,8 @@ class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
     ROWWISE = enum.auto()
     PRODUCT = enum.auto()
+    MATRIXWISE = enum.auto()
+    """A factorization or the like, of each matrix in a batch."""
     IN_PLACE_ON_VIEW = enum.auto()
     CHECKPOINT = enum.auto()
     """A reentrant one. Its graph is built, and run, in the middle of the backward pass."""
@@ -118,6 +120,8 @@ def kind_of(node_class: type) -> Kind | None:
         return Kind.PRODUCT
     if name in _ROW_OPS:
         return Kind.ROWWISE
+    if name.startswith("linalg"):
+        return Kind.MATRIXWISE
     saves = any(attribute.startswith("_saved_") for attribute in vars(node_class))
     if saves and name not in _NEVER_NAN and (name in _ALSO_ELEMENTWISE or _is_pointwise(name)):
         return Kind.ELEMENTWISE

@@ -49,6 +49,28 @@ def of_rows(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     return tuple(repaired)
 
 
+def of_matrices(gradients: Gradients, upstream: Gradients) -> Gradients | None:
+    """The first gradient is for the matrices. The results and other operands share their batch."""
+    suspects, given = _suspects(gradients), [u for u in upstream if u is not None]
+    if not suspects or not given or gradients[0] is None:
+        return None
+    node, repaired, batch = nodes.running_node(), list(gradients), gradients[0].shape[:-2]
+
+    def is_batched(x: Tensor) -> bool:
+        pairs = zip(x.shape, batch, strict=False)
+        return x.ndim >= len(batch) and all(known(m == n) for m, n in pairs)
+
+    if not all(map(is_batched, given)):
+        return None
+    sizes = (u.abs().unsqueeze(-1).flatten(len(batch)).sum(-1) for u in given)
+    unused = functools.reduce(torch.add, sizes) == 0
+    for position, gradient in suspects:
+        if is_batched(gradient):
+            mask = unused.view([*batch, *[1] * (gradient.ndim - len(batch))])
+            repaired[position] = _without_nan(node, gradient, gradient, mask)
+    return tuple(repaired)
+
+
 def of_view(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     """The first gradient is for the view's whole base, and the others for the op's operands."""
     suspects = _suspects(gradients)

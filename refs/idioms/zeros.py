@@ -118,6 +118,8 @@ def hook(node: Node, kind: Kind) -> Any:
                 return None
             nodes.allow_second_run(node)
         return node.register_hook(repairs.of_elements)
+    if kind is Kind.MATRIXWISE:
+        return node.register_hook(repairs.of_matrices)
     if kind is Kind.PRODUCT:
         nodes.allow_second_run(node)
         return node.register_hook(repairs.of_product)

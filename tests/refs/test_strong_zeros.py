@@ -180,6 +180,26 @@ def test_a_product_keeps_a_real_nan_and_a_large_one_is_mended_on_cpu_alone():
     assert math.isnan(strong(lambda w: torch.eye(1).to_sparse().mm(w) * nan, [[1.0]])[0][0][0])
 
 
+FACTORIZATIONS = {
+    "svd": lambda a: torch.linalg.svd(a).U,
+    "eigh": lambda a: torch.linalg.eigh(a).eigenvectors,
+    "cholesky": lambda a: torch.linalg.cholesky_ex(a).L,
+    "inv": lambda a: torch.linalg.inv_ex(a).inverse,
+    "solve": lambda a: torch.linalg.solve_ex(a, a[:, 0]).result,
+    "slogdet": lambda a: torch.linalg.slogdet(a).logabsdet,
+}
+
+
+@pytest.mark.parametrize("name", FACTORIZATIONS)
+def test_an_unused_matrix_of_a_batch(name):
+    def second(a):
+        return FACTORIZATIONS[name](a)[1]
+
+    good, singular = [[2.0, 1], [1, 3]], [[0.0, 0], [0, 0]]
+    assert T(gradients(second, [singular, good])).isnan().any()
+    assert strong(second, [singular, good]) == gradients(second, [good, good])
+
+
 def divided_in_place(x, w):
     y = x.clone()
     y[1:].div_(w * T([0.0, 2.0]))
