@@ -173,8 +173,7 @@ def test_scaling_compares_the_cost_of_an_element_at_the_ends():
         return {"work": "clamp", "elements": elements, "figures": figures}
 
     text = summaries.scaling([sized(2, 1), sized(6, 9), sized(20, 15)])
-    assert "a factor of 1.50 " in text
-    assert "memory by 1.00 " in text
+    assert "1.50 times (`clamp`: 1.50) the time and 1.00 times" in text
 
 
 def test_each_op_counts_once_in_the_cost_of_use():

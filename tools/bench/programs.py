@@ -125,8 +125,8 @@ class _Block(nn.Module):
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         weights = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(future, -math.inf).softmax(-1)
         x = x + self.output((weights @ v).transpose(1, 2).flatten(2))
-        change: Tensor = self.mlp(x)
-        return x + change
+        result: Tensor = x + self.mlp(x)
+        return result
 
 
 def transformer(

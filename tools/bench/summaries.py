@@ -61,12 +61,12 @@ def losses(rows: Sequence[Row]) -> str:
 
 def _mean_and_worst(rows: Sequence[Row], ratio: Callable[[Row], float]) -> str:
     mean, worst = statistics.geometric_mean(map(ratio, rows)), max(rows, key=ratio)
-    return f"{mean:.2f} (at worst {ratio(worst):.2f}, for `{worst['work']}`)"
+    return f"{mean:.2f} times (`{worst['work']}`: {ratio(worst):.2f})"
 
 
 def compiling(rows: Sequence[Row]) -> str:
     ratio = _mean_and_worst(rows, lambda row: 1 / speed_up(row, "stable"))
-    return f"A cold compile under `STABLE`, over stock Inductor's, takes {ratio}."
+    return f"A cold compile under `STABLE` takes {ratio} as long as stock Inductor's."
 
 
 def scaling(rows: Sequence[Row]) -> str:
@@ -81,8 +81,8 @@ def scaling(rows: Sequence[Row]) -> str:
         return _mean_and_worst(largest, lambda row: each(row) / each(smallest[row["work"]]))
 
     return (
-        "From 2 to 20 million elements, the time for each element changes by a factor of "
-        f"{growth('ms')}, and its peak memory by {growth('peak_bytes')}."
+        f"Among 20 million elements, each takes {growth('ms')} the time "
+        f"and {growth('peak_bytes')} the memory that it does among 2 million."
     )
 
 
@@ -90,6 +90,4 @@ def refs(rows: Sequence[Row]) -> str:
     both = [row for row in rows if row["backward"]]
     plain = _mean_and_worst(both, lambda row: speed_up(row, "eager", over=["ref"]))
     compiled = _mean_and_worst(both, lambda row: speed_up(row, "inductor", over=["compiled ref"]))
-    return (
-        f"Over torch's op, a ref takes {plain}. With both under stock Inductor it takes {compiled}."
-    )
+    return f"A ref takes {plain} as long as torch's op, and {compiled} under stock Inductor."
