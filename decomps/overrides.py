@@ -1,51 +1,92 @@
 """The refs as aten kernels, functional, in place and with `out=`."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ..refs.core import outputs
+from ..refs.compat.tracing import beyond_reverse_mode
+from ..refs.core import Op, outputs
 from ..refs.core.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
 from ..refs.core.routes import Route
 from ..refs.semantics import Semantics
 from .catalog import Overload
 from .compat.dispatcher import Kernel, redefines_ops
 from .compat.operators import arguments
+from .fast.eager.route import EAGER, attempt, is_atens, is_tracked
 from .guards import guarded
 from .tables import bind
 
 Overrides = dict[OpOverload, Kernel]
 
 _DTYPES = frozenset(BOOL + INTEGERS + FLOATS + COMPLEX)
-_DEFINITIONS = Route()
 
 
-def overrides(
-    overloads: Iterable[Overload], semantics: Semantics, route: Route = _DEFINITIONS
-) -> Overrides:
+def overrides(overloads: Iterable[Overload], semantics: Semantics, route: Route) -> Overrides:
     """A kernel for each variant of these overloads. Autograd through it gives the gradient.
 
     One that returns `NotImplemented` leaves the call to torch.
     """
     kernels = {}
     for overload in overloads:
-        if overload.entry.is_backward:
-            continue
-        kernel = guarded(bind(overload, semantics, route), overload, semantics)
-        kernels[overload.functional] = kernel
-        if overload.in_place is not None:
-            kernels[overload.in_place] = _in_place(kernel)
-        if overload.out is not None:
-            kernels[overload.out] = _with_out(kernel, arguments(overload.out)[-1].name)
+        if not overload.entry.is_backward:
+            kernels.update(_variants(bind(overload, semantics, route), overload, semantics))
     return kernels
+
+
+def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Overrides:
+    """`overrides` by the eager fast paths. They are tried before any argument is processed."""
+    kernels = {}
+    for overload in overloads:
+        entry = overload.entry
+        if entry.is_backward:
+            continue
+        op = entry.op if entry.op is not None and entry.ref is entry.op.kernel else None
+        kernel = bind(overload, semantics, EAGER)
+        variants = _variants(
+            kernel if op is None else _fast_first(op, kernel, semantics), overload, semantics
+        )
+        if op is not None and "aten" in op.fast_paths:
+            variants = {key: _aten_first(op, x, semantics) for key, x in variants.items()}
+        kernels.update(variants)
+    return kernels
+
+
+def _variants(functional: Kernel, overload: Overload, semantics: Semantics) -> Overrides:
+    kernel = guarded(functional, overload, semantics)
+    kernels = {overload.functional: kernel}
+    if overload.in_place is not None:
+        kernels[overload.in_place] = _in_place(kernel)
+    if overload.out is not None:
+        kernels[overload.out] = _with_out(kernel, arguments(overload.out)[-1].name)
+    return kernels
+
+
+def _fast_first(op: Op[...], general: Kernel, semantics: Semantics) -> Kernel:
+    @functools.wraps(general)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        result = attempt(op, semantics, args, kwargs)
+        return general(*args, **kwargs) if result is None else result
+
+    return kernel
+
+
+def _aten_first(op: Op[...], ours: Kernel, semantics: Semantics) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return NotImplemented if is_atens(op, semantics, args) else ours(*args, **kwargs)
+
+    return kernel
 
 
 def _in_place(functional: Kernel) -> Kernel:
     def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = functional(*outputs.kept_for_backward([input, *args]), **kwargs)
+        operands: Sequence[Any] = [input, *args]
+        if is_tracked(operands) or beyond_reverse_mode():
+            operands = outputs.kept_for_backward(operands)
+        result = functional(*operands, **kwargs)
         if result is NotImplemented:
             return NotImplemented
         return outputs.write_in_place(functional.__name__ + "_", result, input)

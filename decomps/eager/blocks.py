@@ -11,15 +11,17 @@ from torch._ops import OpOverload
 
 from ...refs import prims
 from ...refs.compat.nodes import has_own_rules
+from ...refs.core import Op, routes
 from ...refs.semantics import STABLE, Semantics
 from ..catalog import Ops
 from ..choices import Choice, choose
 from ..compat import autograd
 from ..compat.compilers import backend_being_fed
 from ..compat.dispatcher import EagerHooks, Hook, Kernel, on_fake_tensors, tracing_context
+from ..fast.eager.route import EAGER
 from ..guards.overflow import read_devices
 from ..notices import Line, users_line, warn_once
-from ..overrides import overrides, refs_take
+from ..overrides import eager_overrides, refs_take
 from .decorating import Function, inside
 from .passes import ended_blocks, follow_backward_passes
 from .scopes import STOCK, SUSPENDED, Scope, Settings, in_force
@@ -56,7 +58,7 @@ def suspended() -> "Block":
 
 @functools.lru_cache(maxsize=64)
 def settings_for(choice: Choice) -> Settings:
-    kernels = overrides(choice.overloads, choice.semantics)
+    kernels = eager_overrides(choice.overloads, choice.semantics)
     return Settings(kernels, choice.strong_zeros, choice.by_name)
 
 
@@ -190,8 +192,14 @@ def leave_no_trace() -> None:
 def _follow_programs() -> None:
     """These wrappers stay, since a graph may outlive its block. Outside one they change nothing."""
     follow_backward_passes()
+    routes.finders.append(_route_of_ref)
     autograd.wrap_recomputations(in_force.get, _replaying)
     autograd.wrap_script_calls(_run_script)
+
+
+def _route_of_ref(op: Op[...]) -> routes.Route | None:
+    """A ref takes its fast path in any block. Its own `semantics=` still holds."""
+    return EAGER if any(settings.kernels for settings in in_force.get()) else None
 
 
 def _replaying(held: Sequence[Settings] | None, function: Function) -> Function:

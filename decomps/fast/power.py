@@ -50,7 +50,8 @@ def _power(
         # Float64 has no wider dtype for the longer product that the slope may need.
         if exponent is not None and call.dtype != torch.float64:
             return [_gradient_by_products(upstream, x, exponent, call.dtype), None]
-        return _gradients(upstream, x, y, value if steps.backward_reuses_forward else power(x, y))
+        result = value if steps.backward_reuses_forward else power(x, y)
+        return general_gradients(upstream, x, y, result)
 
     value = power(x, y)
     return Traced(value, backward)
@@ -88,7 +89,7 @@ def _in_primitives(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return where(is_undefined(x, y), math.nan, signed)
 
 
-def _gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
+def general_gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
     base, size = prims.abs(x), prims.abs(value)
     logarithm = log(base)
     at_limit = any_of(base == 0, none_of(all_of(isfinite(x), isfinite(y))))

@@ -31,7 +31,7 @@ from .autocasting import autocast
 from .call import Call
 from .functions import public_function
 from .promotion import FLOATS, Operand
-from .routes import current_route
+from .routes import current_route, shortcut
 
 TensorOrNumber = Annotated[Tensor, Operand]
 """An operand that the caller may give as a number. The definition gets a tensor all the same."""
@@ -148,7 +148,9 @@ class Op(Generic[_P]):
         plain = out is None and not in_place and self._is_named
         if plain and torch.compiler.is_dynamo_compiling() and _stays_whole():
             return run_whole(name, [getattr(semantics, x) for x in _CONVENTIONS], **arguments)
-        result = signature.evaluate(call, lambda converted: self._compute(call, converted))
+        result = shortcut(self, call)
+        if result is None:
+            result = signature.evaluate(call, lambda converted: self._compute(call, converted))
         if in_place:
             return outputs.write_in_place(name, result, input)
         return outputs.write_out(name, result, out, call.exact_out_dtype)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import prims
@@ -35,6 +36,10 @@ class Route:
         """The result of a call that the fast path `path` has accepted."""
         return definition(*args)
 
+    def shortcut(self, op: Any, call: Call) -> Tensor | None:
+        """The finished result of a valid call of the `Op`, if this route needs no conversions."""
+        return None
+
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         outer, _thread.route = _thread.route, self
@@ -54,3 +59,16 @@ _thread = _Thread()
 
 def current_route() -> Route | None:
     return _thread.route
+
+
+finders: list[Callable[[Any], Route | None]] = []
+"""Each is given an `Op` that was called by no route, and names that of the block it is in."""
+
+
+def shortcut(op: Any, call: Call) -> Tensor | None:
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    route = _thread.route
+    for find in finders:
+        route = route or find(op)
+    return None if route is None else route.shortcut(op, call)

@@ -13,6 +13,7 @@ import torch
 from ...compat.overloads import is_overload
 from ...errors import UsageError, one_line, unknown
 from .base import Target, Traits
+from .blocks import Use
 from .compilers import Compiled, Exported, OnnxRuntime
 from .eager import Aten, Decomps, Refs, TableTarget, TorchDecomps
 from .traced import Wrapped
@@ -20,6 +21,7 @@ from .traced import Wrapped
 PLAIN_TARGETS: dict[str, Callable[[], Target]] = {
     "refs": Refs,
     "decomps": Decomps,
+    "use": Use,
     "aten": Aten,
     "torch-decomps": TorchDecomps,
 }

@@ -1,0 +1,94 @@
+"""logsumexp, logaddexp and logaddexp2."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from ....refs.ops.logsum import logaddexp, logaddexp2, logsumexp
+from ....refs.semantics import Semantics
+from ...compat.kernels import unhooked
+from .route import Gradients, Solved, eager
+from .steps import aten, exp_, in_slabs, replace_, surely_finite, where_above
+
+_maximum = unhooked(aten.maximum.default)
+_logaddexp, _logaddexp2 = unhooked(aten.logaddexp.default), unhooked(aten.logaddexp2.default)
+
+
+def row_dims(x: Tensor, dims: Sequence[int]) -> list[int] | None:
+    """`dims` counted from the front, if there are any and they are valid."""
+    found = [dim % x.ndim for dim in dims if -x.ndim <= dim < x.ndim]
+    return found if 0 < len(set(found)) == len(dims) else None
+
+
+def gaps(x: Tensor, maximum: Tensor, is_finite: bool) -> Tensor:
+    """`x - maximum`, and 0 at every maximum, even an infinite one. It is never NaN."""
+    return x - maximum if is_finite else replace_(x - maximum, 0, 0, -math.inf)
+
+
+def excess(terms: Tensor, dims: Sequence[int]) -> Tensor:
+    """`sum(terms) - 1`, without adding a small term to a maximum's 1. It overwrites `terms`."""
+    total = terms.sum(dims, keepdim=True)
+    rest = terms.frac_().sum(dims, keepdim=True)
+    return total.sub_(rest).round_().sub_(1).add_(rest)
+
+
+def _in_limits(maximum: Tensor, share: Tensor) -> Tensor:
+    """`share`, but 0 where the maximum is -inf, and NaN where it is NaN."""
+    return where_above(maximum, -math.inf, share).where(maximum == maximum, math.nan)
+
+
+@eager(logsumexp)
+def _logsumexp(
+    semantics: Semantics, x: Tensor, dim: Sequence[int], keepdim: bool = False
+) -> Solved | None:
+    dims = row_dims(x, dim)
+    if dims is None:
+        return None
+
+    def totals(x: Tensor) -> Gradients:
+        maximum = x.amax(dims, keepdim=True)
+        return maximum, excess(exp_(gaps(x, maximum, surely_finite(maximum))), dims)
+
+    def gradient(x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor) -> Gradients:
+        share = upstream / (rest + 1)
+        if surely_finite(maximum):
+            return [exp_(x - maximum, share)]
+        result = exp_(gaps(x, maximum, False), _in_limits(maximum, share))
+        return [result.masked_fill_(x == math.inf, math.nan) if shows_overflow else result]
+
+    def backward(upstream: Tensor, x: Tensor, maximum: Tensor, rest: Tensor) -> Gradients:
+        return in_slabs(gradient, x, upstream.reshape(rest.shape), maximum, rest, dims=dims)
+
+    shows_overflow = semantics.overflow == "nan"
+    maximum, rest = in_slabs(totals, x, dims=dims, narrows=False)
+    value = rest.log1p().add_(maximum).to(x.dtype).contiguous()
+    return Solved(value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims)
+
+
+def _add_in_log_space(
+    kernel: Callable[..., Tensor],
+    exponential_: Callable[[Tensor], Tensor],
+    semantics: Semantics,
+    a: Tensor,
+    b: Tensor,
+) -> Solved | None:
+    def gradients(upstream: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        high = _maximum(a, b)
+        is_finite = surely_finite(high)
+        of_a, of_b = exponential_(gaps(a, high, is_finite)), exponential_(gaps(b, high, is_finite))
+        share = upstream / (of_a + of_b)
+        if not is_finite:
+            share = _in_limits(high, share)
+            if semantics.overflow == "nan":
+                share.masked_fill_((a == math.inf) & (b == math.inf), math.nan)
+        return of_a.mul_(share), of_b.mul_(share)
+
+    if a.dtype != b.dtype:
+        return None
+    return Solved(kernel(a, b), lambda *given: in_slabs(gradients, *given))
+
+
+eager(logaddexp)(functools.partial(_add_in_log_space, _logaddexp, exp_))
+eager(logaddexp2)(functools.partial(_add_in_log_space, _logaddexp2, Tensor.exp2_))

@@ -1,0 +1,155 @@
+"""The route of a block: how a fast path takes a definition's place in eager code."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....refs import prims
+from ....refs.compat.tracing import beyond_reverse_mode
+from ....refs.core import Call, Op, elementwise, fast_path, rowwise
+from ....refs.core.promotion import FLOATS
+from ....refs.core.routes import Route
+from ....refs.semantics import Semantics
+from ...compat.kernels import are_plain, bare_apply, without_grad
+
+Gradients = Sequence[Tensor | None]
+
+
+class Solved(NamedTuple):
+    value: Tensor
+    """It has aten's dtype and strides, and is no view."""
+    backward: Callable[..., Gradients]
+    """From the upstream gradient, the tensor operands and `kept`, to a gradient for each operand.
+
+    It holds no tensor of its own, and does not sum over broadcast dimensions.
+    """
+    kept: tuple[Tensor, ...] = ()
+    dims: Sequence[int] = ()
+    """Those of a row."""
+    copies_operands: bool = False
+    """torch does not save this op's operands, so a program may overwrite them."""
+    stand_ins: Callable[..., Sequence[Tensor]] | None = None
+    """If given, no operand is saved or passed to `backward`. From the arguments of `backward`,
+    this makes an upstream gradient and operands for which the definition has the same derivatives.
+    """
+
+
+eager = functools.partial(fast_path, kind="eager")
+"""Attaches a function from the semantics and the op's arguments to a `Solved`, or to None.
+
+It sees plain tensors on one device, none of them empty, and all floats among them of one dtype.
+It runs without autograd. A call that it answers with None runs the definition.
+"""
+
+left_to_aten = functools.partial(fast_path, kind="aten")
+"""Attaches a test of whether aten already gives our answer, so that the call is simply passed on.
+
+It gets the semantics, whether a derivative may be taken, and the op's arguments.
+"""
+
+
+def is_tracked(args: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for x in args:
+            if isinstance(x, Tensor) and x.requires_grad:
+                return True
+    return False
+
+
+def is_atens(op: Op[...], semantics: Semantics, args: Sequence[Any]) -> bool:
+    test = op.fast_paths.get("aten")
+    tracked = is_tracked(args) or beyond_reverse_mode()
+    return test is not None and test.function(semantics, tracked, *args)
+
+
+def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any) -> Tensor | None:
+    """The result by the op's fast path, if that takes the call. The arguments have valid types."""
+    path, operands = op.fast_paths.get("eager"), [x for x in args if isinstance(x, Tensor)]
+    if path is None or not are_plain(*operands) or not _are_alike(*operands):
+        return None
+    solved: Solved | None = without_grad(path.function, semantics, *args, **kwargs)
+    if solved is None:
+        return None
+    if not is_tracked(operands):
+        return solved.value
+    if solved.copies_operands:
+        operands = [x.clone() for x in operands]
+    blanks = [... if isinstance(x, Tensor) else x for x in args]
+    return _node_of(op)((solved, (op, semantics, blanks, kwargs)), *operands)
+
+
+def _are_alike(first: Tensor, *others: Tensor) -> bool:
+    for x in others:
+        if x.device != first.device or x.dtype not in (first.dtype, torch.int64) or not x.numel():
+            return False
+    return first.dtype in FLOATS and first.numel() > 0
+
+
+@dataclass(frozen=True)
+class Eager(Route):
+    """Serves the calls that come by a ref or an adapter, or whose operands need promotion."""
+
+    def shortcut(self, op: Op[...], call: Call) -> Tensor | None:
+        arguments = {name: x for name, x in call.arguments.items() if name != "inplace"}
+        if arguments.get("dtype") is not None:
+            arguments["dtype"] = None  # The signature has applied it.
+        if call.dtype in FLOATS and isinstance(op.signature, elementwise):
+            for name in call.operands:
+                if isinstance(arguments[name], Tensor) and arguments[name].is_floating_point():
+                    arguments[name] = prims.cast(arguments[name], call.dtype)
+        args = [*arguments.values()]
+        if is_atens(op, call.semantics, args):
+            return prims.stock(getattr(torch.ops.aten, op.aten[0]), *args)
+        return prims.stock(attempt, op, call.semantics, args, {})
+
+
+EAGER = Eager()
+
+
+class _ClosedForm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: tuple[Solved, Any], *operands: Tensor) -> Tensor:
+        solved, ctx.call = given
+        ctx.closed_form, ctx.stand_ins = solved.backward, solved.stand_ins
+        ctx.row_dims = solved.dims
+        ctx.save_for_backward(*(() if solved.stand_ins else operands), *solved.kept)
+        return solved.value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not are_plain(upstream):
+            return None, *_by_definition(ctx, upstream)
+        return None, *ctx.closed_form(upstream, *ctx.saved_tensors)
+
+
+def _by_definition(ctx: Any, upstream: Tensor) -> Gradients:
+    """A second derivative may follow, or something that maps or traces the backward pass."""
+    op, semantics, blanks, kwargs = ctx.call
+    needed, goes_on, saved = ctx.needs_input_grad[1:], torch.is_grad_enabled(), ctx.saved_tensors
+    with torch.enable_grad(), Route().taken():
+        if ctx.stand_ins is not None:
+            upstream, *saved = ctx.stand_ins(upstream, *saved)
+        # Views tell the operands apart, if one of them was computed from another.
+        operands = [x.view_as(x) for x in saved[: len(needed)]]
+        given = iter(operands)
+        args = [next(given) if x is ... else x for x in blanks]
+        result = op.kernel(*args, **kwargs, semantics=semantics)
+    inputs = [x for x, need in zip(operands, needed, strict=True) if need]
+    grad = functools.partial(torch.autograd.grad, create_graph=goes_on, allow_unused=True)
+    found = iter(prims.stock(grad, result, inputs, upstream))
+    return [next(found) if need else None for need in needed]
+
+
+@functools.cache
+def _node_of(op: Op[...]) -> Callable[..., Tensor]:
+    """A class for each op names it in profiles, and tells strong zeros what it is."""
+    signature = op.signature
+    marks = {
+        "elementwise": isinstance(signature, elementwise) and not signature.selects,
+        "rowwise": isinstance(signature, rowwise),
+    }
+    return bare_apply(type(op.name.title().replace("_", ""), (_ClosedForm,), marks))

@@ -1,0 +1,55 @@
+"""logcumsumexp, in float64, whose range holds the exponentials of most rows as they are."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ....refs.core import Call
+from ....refs.core.promotion import FLOATS
+from ....refs.ops.scan import logcumsumexp
+from ....refs.semantics import Semantics
+from ..route import Traced
+from ..steps import Steps
+from .route import Gradients, Solved, eager
+from .steps import in_slabs, may_read, replace_, surely_above, surely_finite, where_above
+
+_REACH = 600
+"""Within it, any float32 number times or over `exp(x)` is a normal float64 number."""
+_NEAR_ZERO = 1e-7
+"""A result below this would show the rounding of a sum near 1."""
+
+
+@eager(logcumsumexp)
+def _logcumsumexp(semantics: Semantics, x: Tensor, dim: int) -> Solved | None:
+    if x.dtype == torch.float64 or not -x.ndim <= dim < x.ndim or not (x.is_cpu or x.is_cuda):
+        return None
+    dim %= x.ndim
+
+    def in_log_space(x: Tensor) -> Traced:
+        call = Call(logcumsumexp.name, semantics, {}, None, False, FLOATS, False, dtype=x.dtype)
+        path = logcumsumexp.fast_paths["inductor"].function
+        return Traced(*path(Steps(x.dtype, x.device), call, x, dim))
+
+    def value(x: Tensor) -> Gradients:
+        if _is_within_reach(x):
+            result = x.double().exp_().cumsum_(dim).log_().float()
+            if surely_above(result.abs(), _NEAR_ZERO):
+                return [result]
+        return [in_log_space(x).value]
+
+    def gradient(upstream: Tensor, x: Tensor) -> Gradients:
+        if not (_is_within_reach(x) and surely_finite(upstream)):
+            return in_log_space(x).backward(upstream, x)
+        terms = x.double().exp_()
+        totals = terms.cumsum(dim)
+        shares = where_above(totals, 0, upstream / totals)
+        return [terms.mul_(shares.flip(dim).cumsum_(dim).flip(dim)).float()]
+
+    (result,) = in_slabs(value, x.contiguous(), dims=[dim])
+    return Solved(result, lambda *given: in_slabs(gradient, *given, dims=[dim]), dims=[dim])
+
+
+def _is_within_reach(x: Tensor) -> bool:
+    """-inf is, as it adds an exact 0."""
+    return may_read(x) and replace_(x.clone(), math.inf, math.inf, 0).abs_().max().item() < _REACH

@@ -1,0 +1,151 @@
+"""The steps that the eager fast paths share."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....refs.core.promotion import HALVES, INTEGERS, fit_number
+from ...compat.kernels import unhooked
+
+aten = torch.ops.aten
+
+_threshold_backward = unhooked(aten.threshold_backward.default)
+_threshold_backward_into = unhooked(aten.threshold_backward.grad_input)
+_elu_backward_into = unhooked(aten.elu_backward.grad_input)
+_nan_to_num_into = unhooked(aten.nan_to_num.out)
+
+# Tests of values. Each is False if it may not look, and if it meets a NaN.
+
+
+def may_read(x: Tensor) -> bool:
+    """Any other device would make the host wait."""
+    return x.is_cpu
+
+
+def surely_finite(x: Tensor) -> bool:
+    return may_read(x) and math.isfinite((x if x.dtype != torch.float16 else x * 0).sum().item())
+
+
+def surely_above(x: Tensor, limit: float) -> bool:
+    return may_read(x) and x.min().item() > limit
+
+
+# Arithmetic that stands in for slower kernels.
+
+
+def where_above(x: Tensor, limit: float, chosen: Tensor) -> Tensor:
+    """0 where `x <= limit`, and `chosen` elsewhere."""
+    result: Tensor = _threshold_backward(chosen, x, limit)
+    return result
+
+
+def where_marked(marks: Tensor, chosen: Tensor) -> Tensor:
+    """`chosen` where `marks` is 1, and 0 where it is 0. It overwrites `marks`."""
+    result: Tensor = _threshold_backward_into(chosen, marks, 0, grad_input=marks)
+    return result
+
+
+def replace_(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
+    """`nan_to_num_`."""
+    result: Tensor = _nan_to_num_into(x, nan, posinf, neginf, out=x)
+    return result
+
+
+def exp_(x: Tensor, factor: Tensor | None = None) -> Tensor:
+    """`factor * exp(x)` in place, for `x <= 0`. What a NaN gives is not specified."""
+    if x.numel() < 512:
+        return x.exp_() if factor is None else x.exp_().mul_(factor)
+    # ELU's slope has the product built in, and on CPU it is ten times as fast as `exp` at -inf.
+    factor = x.new_ones(()) if factor is None else factor
+    result: Tensor = _elu_backward_into(factor, 1, 1, 1, False, x, grad_input=x)
+    return result
+
+
+# Numbers.
+
+
+def rounded(number: Any, dtype: torch.dtype) -> float | None:
+    """A real number in `dtype`. None for NaN, for one that does not fit, and for anything else."""
+    if type(number) not in (int, float):
+        return None
+    # A cache would take -0 for 0.
+    return _rounded(number, dtype) if number or not dtype.is_floating_point else float(number)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _rounded(number: float, dtype: torch.dtype) -> float | None:
+    if dtype in INTEGERS:
+        limits = torch.iinfo(dtype)
+        return number if isinstance(number, int) and limits.min <= number <= limits.max else None
+    if not dtype.is_floating_point or (isinstance(number, int) and abs(number) > 2**53):
+        return None
+    fits = abs(number) <= torch.finfo(dtype).max or abs(number) == math.inf
+    return fit_number(number, dtype).real if fits else None
+
+
+# Slabs.
+
+SLAB = 2**19
+"""Elements for each thread. The partial results of so many stay in the cache."""
+
+
+def in_slabs(
+    function: Callable[..., Sequence[Tensor | None]],
+    *tensors: Tensor,
+    dims: Sequence[int] = (),
+    narrows: bool = True,
+) -> Sequence[Any]:
+    """`function` of tensors that broadcast to the first, with half types widened and rounded back.
+
+    A large call on CPU goes slab by slab, never across `dims`. So time and memory for each element
+    are the same at any size, and an edge slows its own slab alone.
+    """
+    first = tensors[0]
+    dtype = first.dtype if narrows and first.dtype in HALVES else None
+    cut = _cut(first, dims) if first.numel() > SLAB and first.is_cpu else None
+    if cut is None:
+        if first.dtype not in HALVES:
+            return function(*tensors)
+        results = function(*map(_widened, tensors))
+        return [x if x is None or dtype is None else x.to(dtype) for x in results]
+
+    dim, step = cut
+    wholes: list[Tensor | None] = []
+    for start in range(0, first.shape[dim], step):
+        length = min(step, first.shape[dim] - start)
+        parts = function(*(_widened(_slab(x, dim, start, length)) for x in tensors))
+        wholes = wholes or [x if x is None else _whole(x, first, dim, dtype) for x in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            if whole is not None and part is not None:
+                whole.narrow(dim, start, length).copy_(part)
+    return wholes
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in HALVES else x
+
+
+def _cut(x: Tensor, dims: Sequence[int]) -> tuple[int, int] | None:
+    """The outermost dimension that is long enough, counted from the end, and a slab's length."""
+    count = -(-x.numel() // (SLAB * torch.get_num_threads()))
+    free = [dim - x.ndim for dim in range(x.ndim) if dim not in dims and x.shape[dim] > 1]
+    if count == 1 or not free:
+        return None
+    dim = max(free, key=lambda dim: (min(x.shape[dim], count), x.stride(dim)))
+    return dim, -(-x.shape[dim] // count)
+
+
+def _slab(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start, length) if -dim <= x.ndim and x.shape[dim] > 1 else x
+
+
+def _whole(part: Tensor, first: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    shape = list(part.shape)
+    shape[dim] = first.shape[dim]
+    if first.shape == tuple(shape) and not part.is_contiguous():
+        return torch.empty_like(first, dtype=dtype or part.dtype)
+    return part.new_empty(shape, dtype=dtype)
