@@ -127,7 +127,7 @@ def test_a_block_in_a_loop_stops_installing_and_building(monkeypatch):
         with decomps.use(exclude=["relu"]):
             pass
     monkeypatch.setattr(blocks._hooks, "_install", None)
-    monkeypatch.setattr(blocks, "overrides", None)
+    monkeypatch.setattr(blocks, "eager_overrides", None)
     with decomps.use(exclude=["relu"]):
         assert is_stable()
 

@@ -38,16 +38,10 @@ def softmax_is_stable():
     return F.softmax(torch.full((2,), -INF), 0).tolist() == [0, 0]
 
 
-def on_refs(semantics):
-    """The refs, with the strong zeros that a block of these semantics adds."""
-    add = refs.strong_zeros if semantics == refs.STABLE else lambda result: result
-    return lambda inputs: {name: add(x) for name, x in RefProgram(semantics)(inputs).items()}
-
-
 @pytest.mark.parametrize("semantics", [refs.STABLE, refs.ATEN], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_training_gives_the_values_and_gradients_of_the_refs(semantics, dtype):
-    expected = values_and_gradients(on_refs(semantics), dtype=dtype)
+    expected = values_and_gradients(RefProgram(semantics), dtype=dtype)
     with decomps.use(semantics, ops=None if semantics == refs.STABLE else "all"):
         results = values_and_gradients(StockProgram(), dtype=dtype)
     for name in CASES:
@@ -98,7 +92,7 @@ def test_in_place_forms(name):
         assert IN_PLACE[name](target, *inputs[name][1:]) is target
         return {name: target}
 
-    expected = values_and_gradients(on_refs(refs.STABLE), [name])[name]
+    expected = values_and_gradients(RefProgram(refs.STABLE), [name])[name]
     with decomps.use():
         assert_same_results(values_and_gradients(program, [name])[name], expected)
         with torch.inference_mode():
@@ -202,9 +196,9 @@ def test_exponential_is_ours_and_follows_its_generator(mode):
 def test_gumbel_softmax_draws_our_exponential():
     logits = torch.arange(4.0)
     torch.manual_seed(0)
-    expected = refs.softmax(logits - refs.exponential_like(logits).log(), 0)
-    torch.manual_seed(0)
     with decomps.use():
+        expected = refs.softmax(logits - refs.exponential_like(logits).log(), 0)
+        torch.manual_seed(0)
         assert torch.equal(F.gumbel_softmax(logits), expected)
 
 

@@ -12,10 +12,11 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, eager, left_to_aten
 from .selection import ZERO_KEEPS_ITS_SIGN, to_the_larger
-from .steps import aten, rounded, surely_above, where_marked
+from .steps import aten, rounded, surely_above, surely_finite, where_marked
 
 _between_numbers = unhooked(aten.clamp.default)
 _between_tensors = unhooked(aten.clamp.Tensor)
+_hardtanh_backward = unhooked(aten.hardtanh_backward.default)
 
 
 @eager(clamp)
@@ -52,18 +53,18 @@ def _by_numbers(x: Tensor, min: Any, max: Any, keeps_tie: bool) -> Solved | None
     if bounds is None:
         return None
     low, high = bounds
-    above, below = (torch.ge, torch.le) if keeps_tie else (torch.gt, torch.lt)
 
     def backward(upstream: Tensor, x: Tensor) -> Gradients:
-        if low is None or high is None:
-            inside = (below if low is None else above)(
-                x, high if low is None else low, out=torch.empty_like(x)
-            )
-        elif keeps_tie:
+        if keeps_tie:
             inside = _between_numbers(x, low, high).eq_(x)
+        elif low is None or high is None:
+            test, bound = (torch.lt, high) if low is None else (torch.gt, low)
+            inside = test(x, bound, out=torch.empty_like(x))
+        elif surely_finite(x):
+            return [_hardtanh_backward(upstream, x, low, high)]
         else:
-            inside = above(x, low, out=torch.empty_like(x))
-            inside *= below(x, high, out=torch.empty_like(x))
+            inside = torch.gt(x, low, out=torch.empty_like(x))
+            inside *= torch.lt(x, high, out=torch.empty_like(x))
         return [where_marked(inside, upstream)]
 
     value = _between_numbers(x, low, high)

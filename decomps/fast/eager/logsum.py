@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from ....refs.core.promotion import HALVES
 from ....refs.ops.logsum import logaddexp, logaddexp2, logsumexp
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
@@ -13,7 +14,7 @@ from .route import Gradients, Solved, eager
 from .steps import aten, exp_, in_slabs, replace_, surely_finite, where_above
 
 _maximum = unhooked(aten.maximum.default)
-_logaddexp, _logaddexp2 = unhooked(aten.logaddexp.default), unhooked(aten.logaddexp2.default)
+_logaddexp = unhooked(aten.logaddexp.default)
 
 
 def row_dims(x: Tensor, dims: Sequence[int]) -> list[int] | None:
@@ -29,8 +30,8 @@ def gaps(x: Tensor, maximum: Tensor, is_finite: bool) -> Tensor:
 
 def excess(terms: Tensor, dims: Sequence[int]) -> Tensor:
     """`sum(terms) - 1`, without adding a small term to a maximum's 1. It overwrites `terms`."""
-    total = terms.sum(dims, keepdim=True)
-    rest = terms.frac_().sum(dims, keepdim=True)
+    total = terms.sum(dims, True)
+    rest = terms.frac_().sum(dims, True)
     return total.sub_(rest).round_().sub_(1).add_(rest)
 
 
@@ -62,7 +63,7 @@ def _logsumexp(
         return in_slabs(gradient, x, upstream.reshape(rest.shape), maximum, rest, dims=dims)
 
     shows_overflow = semantics.overflow == "nan"
-    maximum, rest = in_slabs(totals, x, dims=dims, narrows=False)
+    maximum, rest = in_slabs(totals, x, dims=dims)
     value = rest.log1p().add_(maximum).to(x.dtype).contiguous()
     return Solved(value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims)
 
@@ -88,6 +89,14 @@ def _add_in_log_space(
     if a.dtype != b.dtype:
         return None
     return Solved(kernel(a, b), lambda *given: in_slabs(gradients, *given))
+
+
+def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    """aten multiplies by a rounded `1 / log(2)`, so that two equal terms do not add exactly 1."""
+    high: Tensor = _maximum(a, b)
+    wide_a, wide_b = (a.float(), b.float()) if a.dtype in HALVES else (a, b)
+    gap = replace_((wide_a - wide_b).abs_().neg_(), 0, 0, -math.inf)
+    return high.add_(gap.exp2_().log1p_().div_(math.log(2)))
 
 
 eager(logaddexp)(functools.partial(_add_in_log_space, _logaddexp, exp_))

@@ -12,7 +12,7 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from ..power import general_gradients
 from .route import Gradients, Solved, eager, left_to_aten
-from .steps import aten, in_slabs, rounded, surely_above, surely_finite, where_above
+from .steps import aten, in_slabs, may_read, rounded, surely_above, surely_finite, where_above
 
 _pow, _sqrt = unhooked(aten.pow.Tensor_Tensor), unhooked(aten.sqrt.default)
 
@@ -70,14 +70,15 @@ def _to_a_number(x: Tensor, exponent: float | None) -> Solved | None:
     # Beyond 2**23, the slope's exponent could round to the wrong parity.
     if exponent is None or exponent == 0 or abs(exponent) > 2**23:
         return None
+    if exponent == 2:
+        return Solved(x * x, lambda upstream, x: [(x + x).mul_(upstream)])
+    least = x.min().item() if exponent % 1 and may_read(x) else math.nan
 
     def gradient(upstream: Tensor, x: Tensor) -> Gradients:
-        result = _raised(x, exponent - 1).mul_(exponent).mul_(upstream)
-        if exponent in (1, 2, 3):
-            return [result]
-        if 0 < exponent < 1:
+        result = _raised(x, exponent - 1, least).mul_(exponent).mul_(upstream)
+        if 0 < exponent < 1 and not least > 0:
             result = where_above(x.abs(), 0, result)
-        if surely_finite(result):
+        if exponent in (1, 3) or surely_finite(result):
             return [result]
         if exponent % 1:
             # C's pow takes -0 and -inf as it takes 0 and inf, and so the slope changes sign.
@@ -85,7 +86,10 @@ def _to_a_number(x: Tensor, exponent: float | None) -> Solved | None:
         flat = x == 0 if exponent > 0 else x.isinf()
         return [result.masked_fill_(flat | (upstream == 0), 0)]
 
-    (value,) = [x * x] if exponent == 2 else in_slabs(lambda x: [_raised(x, exponent)], x)
+    if x.dtype in HALVES and not (exponent == 0.5 and least > 0):
+        (value,) = in_slabs(lambda x: [_raised(x, exponent, least)], x)
+    else:
+        value = _raised(x, exponent, least)
     return Solved(value, lambda *given: in_slabs(gradient, *given))
 
 
@@ -101,20 +105,20 @@ _WHOLE_POWERS = {
     4: lambda x: (square := x * x).mul_(square),
 }
 _HALF_POWERS = {
-    -1.5: lambda x: x.reciprocal().div_(_sqrt(x)),
-    -0.5: lambda x: _sqrt(x).reciprocal_(),
+    -1.5: lambda x: x.rsqrt().div_(x),
+    -0.5: Tensor.rsqrt,
     0.5: _sqrt,
     1.5: lambda x: _sqrt(x).mul_(x),
     2.5: lambda x: (x * x).mul_(_sqrt(x)),
 }
 
 
-def _raised(x: Tensor, exponent: float) -> Any:
-    """C's `pow`, in new memory."""
+def _raised(x: Tensor, exponent: float, least: float) -> Any:
+    """C's `pow`, in new memory. `least` is the least element of `x`, or NaN if that is unknown."""
     if exponent in _WHOLE_POWERS:
         return _WHOLE_POWERS[exponent](x)
-    if exponent in _HALF_POWERS and surely_above(x, -math.ulp(0)):
-        return _HALF_POWERS[exponent](x.abs())
+    if exponent in _HALF_POWERS and least >= 0:
+        return _HALF_POWERS[exponent](x if least else x.abs())
     return _pow(x, x.new_full((), exponent))
 
 

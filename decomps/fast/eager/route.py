@@ -32,10 +32,9 @@ class Solved(NamedTuple):
     """Those of a row."""
     copies_operands: bool = False
     """torch does not save this op's operands, so a program may overwrite them."""
-    stand_ins: Callable[..., Sequence[Tensor]] | None = None
-    """If given, no operand is saved or passed to `backward`. From the arguments of `backward`,
-    this makes an upstream gradient and operands for which the definition has the same derivatives.
-    """
+    stand_in: Callable[..., Tensor] | None = None
+    """If given, the one operand is neither saved nor passed to `backward`. From `kept`, this makes
+    a tensor at which the definition has the same derivatives."""
 
 
 eager = functools.partial(fast_path, kind="eager")
@@ -114,9 +113,9 @@ class _ClosedForm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, given: tuple[Solved, Any], *operands: Tensor) -> Tensor:
         solved, ctx.call = given
-        ctx.closed_form, ctx.stand_ins = solved.backward, solved.stand_ins
+        ctx.closed_form, ctx.stand_in = solved.backward, solved.stand_in
         ctx.row_dims = solved.dims
-        ctx.save_for_backward(*(() if solved.stand_ins else operands), *solved.kept)
+        ctx.save_for_backward(*(() if solved.stand_in else operands), *solved.kept)
         return solved.value
 
     @staticmethod
@@ -131,8 +130,8 @@ def _by_definition(ctx: Any, upstream: Tensor) -> Gradients:
     op, semantics, blanks, kwargs = ctx.call
     needed, goes_on, saved = ctx.needs_input_grad[1:], torch.is_grad_enabled(), ctx.saved_tensors
     with torch.enable_grad(), Route().taken():
-        if ctx.stand_ins is not None:
-            upstream, *saved = ctx.stand_ins(upstream, *saved)
+        if ctx.stand_in is not None:
+            saved = [ctx.stand_in(*saved)]
         # Views tell the operands apart, if one of them was computed from another.
         operands = [x.view_as(x) for x in saved[: len(needed)]]
         given = iter(operands)

@@ -72,7 +72,7 @@ def _relu(semantics: Semantics, x: Tensor) -> Solved:
         value,
         lambda upstream, value: [where_above(value, 0, upstream)],
         kept=(value,),
-        stand_ins=lambda upstream, value: (upstream, value),
+        stand_in=lambda value: value,
     )
 
 

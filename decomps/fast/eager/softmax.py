@@ -1,12 +1,11 @@
 """softmax and log_softmax.
 
-A gradient of either sums to 0 over its row. aten's formula misses that by a rounding error, which
-at a weight near 1 is the whole answer. Taking the miss out again makes it accurate.
+A gradient of either sums to 0 over its row. The usual formula misses that by a rounding error,
+which at a weight near 1 is the whole answer. Taking the miss out again makes it accurate.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,31 +17,99 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .logsum import excess, gaps
 from .route import Gradients, Solved, eager
-from .steps import aten, exp_, in_slabs, replace_, surely_finite
+from .steps import aten, exp, exp_, in_slabs, may_read, replace_, surely_above, surely_finite
 
 _softmax = unhooked(aten._softmax.default)
 _softmax_backward = unhooked(aten._softmax_backward_data.default)
 
-_SHORT_ROW = 16
-"""aten adds up a row in sequence, and in a longer one the roundings pile up."""
+_SHORT_ROW, _SHORT_HALF_ROW = 16, 4096
+"""aten adds up a row in sequence, and in a longer one the roundings can show."""
 
 
-def weights_of(semantics: Semantics, dim: int, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and for each row a mark that is not finite if its maximum is not."""
-    maximum = x.amax(dim, keepdim=True)
-    is_finite = surely_finite(maximum)
-    weights = _softmax(x if is_finite else gaps(x, maximum, False), dim, False)
-    if x.shape[dim] > _SHORT_ROW:
-        weights /= weights.sum(dim, keepdim=True)
-    return weights if is_finite else weights.mul_(_row_factor(semantics, maximum)), maximum
+@eager(softmax)
+def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solved | None:
+    if dtype not in (None, x.dtype) or not -x.ndim <= dim < x.ndim:
+        return None
+    dim %= x.ndim
+    is_half, dims = x.dtype in HALVES, [dim]
+    is_long = x.shape[dim] > (_SHORT_HALF_ROW if is_half else _SHORT_ROW)
+
+    def weights_of(x: Tensor) -> tuple[Tensor, ...]:
+        """The weights, and the rows' maxima unless all of them are known to be finite."""
+        if may_read(x):
+            weights = _softmax(x, dim, False)
+            # aten makes all of a row NaN, or none of it.
+            total = weights.sum(dim, True) if is_long else weights.select(dim, 0)
+            if surely_finite(total):
+                return (weights.div_(total) if is_long else weights,)
+        maximum = x.amax(dim, True)
+        weights = _softmax(gaps(x, maximum, False), dim, False)
+        factor = _row_factor(semantics, maximum)
+        return weights.mul_(factor / weights.sum(dim, True) if is_long else factor), maximum
+
+    def gradients(upstream: Tensor, weights: Tensor, maximum: Tensor | None = None) -> Gradients:
+        gradient = _softmax_backward(upstream, weights, dim, weights.dtype)
+        gradient.addcmul_(weights, _miss(gradient, dim), value=-1)
+        return [gradient if maximum is None else _flat_in_limits(semantics, gradient, maximum)]
+
+    if not is_half:
+        kept = weights_of(x)
+        return Solved(kept[0], gradients, kept, dims, stand_in=_from_weights)
+
+    # The rounded result is too coarse for the gradient.
+    value = _softmax(x, dim, False) if may_read(x) and not is_long else None
+    if value is None or not surely_finite(value.select(dim, 0)):
+        (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
+    backward = functools.partial(in_slabs, lambda g, x: gradients(g, *weights_of(x)), dims=dims)
+    return Solved(value, backward, dims=dims, copies_operands=True)
 
 
-def logs_of(semantics: Semantics, dim: int, x: Tensor) -> tuple[Tensor, Tensor]:
-    maximum = x.amax(dim, keepdim=True)
+@eager(log_softmax)
+def _logs(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solved | None:
+    if dtype not in (None, x.dtype) or not -x.ndim <= dim < x.ndim:
+        return None
+    dim %= x.ndim
+    dims, is_half = [dim], x.dtype in HALVES
+
+    def gradients(upstream: Tensor, x: Tensor, rest: Tensor, maximum: Tensor) -> Gradients:
+        """`x` is the input if that is of a half type, and otherwise the result."""
+        is_finite, top = surely_finite(maximum), maximum if is_half else rest.log1p().neg_()
+        gradient = gradient_of_logs(upstream, gaps(x, top, is_finite), rest, dim)
+        return [gradient if is_finite else _flat_in_limits(semantics, gradient, maximum)]
+
+    backward = functools.partial(in_slabs, gradients, dims=dims)
+    forward = functools.partial(logs_of, semantics, dim)
+    value, rest, maximum = in_slabs(forward, x.contiguous(), dims=dims)
+    if is_half:
+        return Solved(value, backward, (rest, maximum), dims, copies_operands=True)
+    return Solved(value, backward, (value, rest, maximum), dims, stand_in=_from_logs)
+
+
+def logs_of(semantics: Semantics, dim: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-weights, which are `x - maximum - log1p(rest)`, then `rest` and `maximum`."""
+    maximum = x.amax(dim, True)
     is_finite = surely_finite(maximum)
     gap = gaps(x, maximum, is_finite)
-    shift = excess(exp_(gap.clone()), [dim]).log1p_()
-    return gap.sub_(shift if is_finite else shift - _row_factor(semantics, maximum).log()), maximum
+    rest = excess(exp(gap), [dim])
+    shift = rest.log1p() if is_finite else rest.log1p() - _row_factor(semantics, maximum).log()
+    return gap.sub_(shift), rest, maximum
+
+
+def gradient_of_logs(upstream: Tensor, gap: Tensor, rest: Tensor, dim: int) -> Tensor:
+    """It overwrites `gap`, which is each element's distance from its row's maximum."""
+    leaders = None if surely_above(rest, 0.5) else torch.eq(gap, 0, out=torch.empty_like(gap))
+    gradient = exp_(gap, upstream.sum(dim, True).div_(-1 - rest)).add_(upstream)
+    if leaders is None:
+        return gradient
+    return gradient.addcmul_(leaders, _miss(gradient, dim).mul_(rest <= 0.5), value=-1)
+
+
+def _miss(gradient: Tensor, dim: int) -> Tensor:
+    """An infinite upstream gradient leaves nothing to correct."""
+    return replace_(gradient.sum(dim, True), 0, 0, 0)
+
+
+# Rows whose maximum is not finite.
 
 
 def _row_factor(semantics: Semantics, maximum: Tensor) -> Tensor:
@@ -52,64 +119,21 @@ def _row_factor(semantics: Semantics, maximum: Tensor) -> Tensor:
     return replace_(maximum.masked_fill(maximum.isfinite(), 1), math.nan, overflowed, masked)
 
 
-def _by_weights(dim: int, upstream: Tensor, weights: Tensor) -> Tensor:
-    return _summing_to_zero(_softmax_backward(upstream, weights, dim, weights.dtype), weights, dim)
+def _flat_in_limits(semantics: Semantics, gradient: Tensor, maximum: Tensor) -> Tensor:
+    """A row that is given its limit has no gradient, and one that is NaN has NaN."""
+    by_row = _row_factor(semantics, maximum) * 0
+    return torch.where(maximum.isfinite(), gradient, by_row, out=gradient)
 
 
-def _by_logs(dim: int, upstream: Tensor, logs: Tensor) -> Tensor:
-    weights = exp_(logs.clone())
-    gradient = upstream.addcmul(weights, upstream.sum(dim, keepdim=True), value=-1)
-    return _summing_to_zero(gradient, weights, dim)
+# The log-weights stand in for the input, from which they differ by a constant in each row.
 
 
-def _summing_to_zero(gradient: Tensor, weights: Tensor, dim: int) -> Tensor:
-    miss = replace_(gradient.sum(dim, keepdim=True), 0, 0, 0)
-    return gradient.addcmul_(weights, miss, value=-1)
+def _from_weights(weights: Tensor, *maximum: Tensor) -> Tensor:
+    absent = weights == 0
+    logs = weights.masked_fill(absent, 1).log().masked_fill(absent, -math.inf)
+    return _from_logs(logs, *maximum) if maximum else logs
 
 
-def _logarithm(weights: Tensor) -> Tensor:
-    return weights.masked_fill(weights == 0, 1).log().masked_fill(weights == 0, -math.inf)
-
-
-def _normalized(
-    forward: Callable[..., tuple[Tensor, Tensor]],
-    backward: Callable[..., Tensor],
-    to_input: Callable[[Tensor], Tensor],
-    semantics: Semantics,
-    x: Tensor,
-    dim: int,
-    dtype: Any = None,
-) -> Solved | None:
-    if dtype not in (None, x.dtype) or not -x.ndim <= dim < x.ndim:
-        return None
-    dim %= x.ndim
-    dims = [dim]
-
-    def from_result(upstream: Tensor, result: Tensor, maximum: Tensor) -> Gradients:
-        gradient = backward(dim, upstream, result)
-        if not surely_finite(maximum):
-            # A row that is given its limit has no gradient, and one that is NaN has NaN.
-            by_row = _row_factor(semantics, maximum) * 0
-            torch.where(maximum.isfinite(), gradient, by_row, out=gradient)
-        return [gradient]
-
-    def from_input(upstream: Tensor, x: Tensor) -> Gradients:
-        return from_result(upstream, *forward(semantics, dim, x))
-
-    def stand_ins(upstream: Tensor, result: Tensor, maximum: Tensor) -> Sequence[Tensor]:
-        """The result stands for an input, as the two differ by a constant in each row."""
-        return upstream, to_input(result).masked_fill(maximum.isinf(), 0) + maximum.where(
-            maximum.isinf(), 0
-        )
-
-    value, maximum = in_slabs(functools.partial(forward, semantics, dim), x.contiguous(), dims=dims)
-    if x.dtype in HALVES:
-        # The rounded result is too coarse for the gradient.
-        gradients = functools.partial(in_slabs, from_input, dims=dims)
-        return Solved(value, gradients, dims=dims, copies_operands=True)
-    gradients = functools.partial(in_slabs, from_result, dims=dims)
-    return Solved(value, gradients, (value, maximum), dims, stand_ins=stand_ins)
-
-
-eager(softmax)(functools.partial(_normalized, weights_of, _by_weights, _logarithm))
-eager(log_softmax)(functools.partial(_normalized, logs_of, _by_logs, lambda logs: logs))
+def _from_logs(logs: Tensor, *by_row: Tensor) -> Tensor:
+    maximum = by_row[-1]
+    return torch.where(maximum.isinf(), maximum, logs)

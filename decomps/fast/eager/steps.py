@@ -55,14 +55,19 @@ def replace_(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
     return result
 
 
-def exp_(x: Tensor, factor: Tensor | None = None) -> Tensor:
-    """`factor * exp(x)` in place, for `x <= 0`. What a NaN gives is not specified."""
+def exp(x: Tensor, factor: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`factor * exp(x)` for `x <= 0`. What a NaN gives is not specified."""
     if x.numel() < 512:
-        return x.exp_() if factor is None else x.exp_().mul_(factor)
+        return torch.exp(x, out=out) if factor is None else torch.exp(x, out=out).mul_(factor)
     # ELU's slope has the product built in, and on CPU it is ten times as fast as `exp` at -inf.
     factor = x.new_ones(()) if factor is None else factor
-    result: Tensor = _elu_backward_into(factor, 1, 1, 1, False, x, grad_input=x)
+    out = torch.empty_like(x) if out is None else out
+    result: Tensor = _elu_backward_into(factor, 1, 1, 1, False, x, grad_input=out)
     return result
+
+
+def exp_(x: Tensor, factor: Tensor | None = None) -> Tensor:
+    return exp(x, factor, x)
 
 
 # Numbers.
@@ -94,31 +99,28 @@ SLAB = 2**19
 
 
 def in_slabs(
-    function: Callable[..., Sequence[Tensor | None]],
-    *tensors: Tensor,
-    dims: Sequence[int] = (),
-    narrows: bool = True,
+    function: Callable[..., Sequence[Tensor | None]], *tensors: Tensor, dims: Sequence[int] = ()
 ) -> Sequence[Any]:
-    """`function` of tensors that broadcast to the first, with half types widened and rounded back.
+    """`function` of tensors that broadcast to the first. Half types are widened for it, and results
+    of the full size rounded back.
 
     A large call on CPU goes slab by slab, never across `dims`. So time and memory for each element
     are the same at any size, and an edge slows its own slab alone.
     """
     first = tensors[0]
-    dtype = first.dtype if narrows and first.dtype in HALVES else None
     cut = _cut(first, dims) if first.numel() > SLAB and first.is_cpu else None
     if cut is None:
         if first.dtype not in HALVES:
             return function(*tensors)
         results = function(*map(_widened, tensors))
-        return [x if x is None or dtype is None else x.to(dtype) for x in results]
+        return [x if x is None or x.shape != first.shape else x.to(first.dtype) for x in results]
 
     dim, step = cut
     wholes: list[Tensor | None] = []
     for start in range(0, first.shape[dim], step):
         length = min(step, first.shape[dim] - start)
         parts = function(*(_widened(_slab(x, dim, start, length)) for x in tensors))
-        wholes = wholes or [x if x is None else _whole(x, first, dim, dtype) for x in parts]
+        wholes = wholes or [x if x is None else _whole(x, first, dim) for x in parts]
         for whole, part in zip(wholes, parts, strict=True):
             if whole is not None and part is not None:
                 whole.narrow(dim, start, length).copy_(part)
@@ -143,9 +145,9 @@ def _slab(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     return x.narrow(dim, start, length) if -dim <= x.ndim and x.shape[dim] > 1 else x
 
 
-def _whole(part: Tensor, first: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+def _whole(part: Tensor, first: Tensor, dim: int) -> Tensor:
     shape = list(part.shape)
     shape[dim] = first.shape[dim]
-    if first.shape == tuple(shape) and not part.is_contiguous():
-        return torch.empty_like(first, dtype=dtype or part.dtype)
-    return part.new_empty(shape, dtype=dtype)
+    if first.shape != tuple(shape):
+        return part.new_empty(shape)
+    return first.new_empty(shape) if part.is_contiguous() else torch.empty_like(first)
