@@ -14,8 +14,8 @@ from ..core.promotion import COMPLEX, FLOATS
 
 _DTYPES = frozenset(FLOATS + COMPLEX)
 
-listeners: list[Callable[[str, Tensor], None]] = []
-"""Each is told the name of a node, and how many NaN were taken out of one of its gradients."""
+listeners: list[Callable[[Node, Tensor], None]] = []
+"""Each is shown a node, and how many NaN were taken out of one of its gradients."""
 
 
 def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
@@ -160,5 +160,5 @@ def _without_nan(node: Node, gradient: Tensor, terms: Tensor | None, unused: Ten
 
 def _counted(node: Node, spurious: Tensor) -> Tensor:
     for listener in listeners:
-        listener(node.name(), spurious.sum())
+        listener(node, spurious.sum())
     return spurious

@@ -95,6 +95,11 @@ def test_under_use(name):
         check({name: ROWS[name]})
 
 
+def test_a_zero_upstream_under_aten():
+    with decomps.use("aten"):
+        check({"xlogy": ROWS["xlogy"]})
+
+
 def test_ties_with_clamp_alone_and_in_a_checkpoint():
     with decomps.use(ops=["clamp"]):
         check(TIES)

@@ -15,6 +15,8 @@ TRAIN = """
         p = torch.tensor([0.0, 0.0, 1.0], requires_grad=True)
         weights = torch.full((2, 2), -math.inf).softmax(1)
         torch.where(p > 0, p * p.log(), 0).sum().backward()
+        torch.nn.functional.cross_entropy(weights, torch.tensor([-100, -100]))
+        (p.sqrt() + p.norm() + p.detach().sqrt()).sum()
         return weights.sum().item(), p.grad.tolist()
 """
 
@@ -39,7 +41,7 @@ def test_it_cures_counts_and_passes_on_the_arguments_and_the_status(run):
     )
     cured = (0.0, [0.0, 0.0, 1.0])
     assert (done.returncode, done.stdout) == (3, f"{cured} {cured} ['train.py', '--ops', 'x']\n")
-    assert counts(done.stderr) == {"log": 4, "mul": 4, "softmax": 8}
+    assert counts(done.stderr) == {"cross_entropy": 2, "log": 4, "mul": 4, "softmax": 8, "sqrt": 4}
     assert "Not " not in done.stderr
 
 

@@ -1,6 +1,7 @@
 """`primrefs run`: the program, then the count of its edges, then the program's own exit."""
 
 import argparse
+import atexit
 import contextlib
 import os
 import sys
@@ -58,6 +59,7 @@ def _run(options: argparse.Namespace) -> NoReturn:
 
     waiting = AfterTorch(start)
     ending = launcher.run(command[0], command[1:], options.m)
+    vars(atexit)["_run_exitfuncs"]()  # The program's handlers are part of it.
     waiting.cancel()
     if mistake is not None:
         raise mistake

@@ -1,28 +1,42 @@
 """The edges that a process has absorbed, by op."""
 
 import collections
+import functools
 import multiprocessing.process
 import os
 import re
 import sys
 import threading
 import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...decomps.catalog import select
+from ...decomps.catalog import Overload, select
 from ...decomps.compat.autograd import readable_values
+from ...decomps.compat.dispatcher import Kernel
 from ...decomps.eager.blocks import observing
 from ...decomps.guards.overflow import read_devices
+from ...decomps.tables import bind
 from ...opinfos.ops import SPECS
+from ...opinfos.oracles.pointwise import Pointwise
+from ...opinfos.oracles.rowwise import Rowwise
+from ...opinfos.spec import OpSpec
+from ...refs.compat.nodes import Node, is_cheap_to_read
+from ...refs.core.routes import Route
 from ...refs.idioms import repairs
+from ...refs.semantics import STABLE
 from ..compat import autograd as internals
 from ..watching import conditions
 
 STRONG_ZERO = "a zero gradient at a slope that is not finite"
+
+Counts = Iterator[tuple[str, str, Tensor]]
+"""An op, an edge, and the number of a call's elements that lie on it."""
+Counter = Callable[[tuple[Any, ...], dict[str, Any]], Counts]
 
 
 class Tally:
@@ -33,38 +47,29 @@ class Tally:
         self._counts: dict[tuple[str, str, torch.device], Tensor] = {}
         self._uncounted: dict[str, None] = {}
         self._started_python = False
-        self._specs = {
-            op: SPECS[overload.entry.name]
-            for overload in select("all")
-            if overload.entry.name in SPECS
-            for op in overload.variants
-        }
+        self._counters = {op: _counter_for(o, op) for o in select("all") for op in o.variants}
         self._listening = observing({}, None, self._count_call)
         self._listening.__enter__()
         repairs.listeners.append(self._count_strong_zeros)
         sys.addaudithook(self._note_program)
 
     def _count_call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        spec = self._specs.get(op)
-        if spec is None:
+        counter = self._counters.get(op)
+        if counter is None:
             return
-        tensors = {i: x for i, x in enumerate(args) if isinstance(x, Tensor)}
-        tracked = [i for i, x in tensors.items() if internals.is_tracked(x)]
+        if any(_is_out_of_reach(x) for x in args if isinstance(x, Tensor)):
+            self._uncounted["calls under torch.func, or on tensor subclasses"] = None
+            return
         try:
             with internals.unobserved():
-                edges = conditions.edges_that_matter(spec, args, tracked)
-                if edges and any(map(_is_out_of_reach, tensors.values())):
-                    self._uncounted["calls under torch.func, or on tensor subclasses"] = None
-                elif edges:
-                    for edge, elements in conditions.count_elements(spec, args, edges):
-                        self._add(spec.name, edge.name, elements)
+                for name, edge, elements in counter(args, kwargs):
+                    self._add(name, edge, elements)
         except Exception:
             # If the arguments are at fault, the program is about to get the op's own error.
-            self._uncounted[f"some calls of {spec.name}"] = None
+            self._uncounted[f"some calls of {op}"] = None
 
-    def _count_strong_zeros(self, node: str, elements: Tensor) -> None:
-        op = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", node.rpartition(":")[2].partition("Backward")[0])
-        self._add(op.lower().strip("_"), STRONG_ZERO, elements)
+    def _count_strong_zeros(self, node: Node, elements: Tensor) -> None:
+        self._add(internals.op_of(node).strip("_"), STRONG_ZERO, elements)
 
     def _add(self, op: str, edge: str, elements: Tensor) -> None:
         with readable_values(elements) as found, self._lock:
@@ -100,6 +105,34 @@ class Tally:
                 "Start them with primrefs run too."
             )
         return "\n".join(lines)
+
+
+def _counter_for(overload: Overload, op: OpOverload) -> Counter | None:
+    entry = overload.entry
+    spec = SPECS.get(entry.name)
+    if spec is not None and isinstance(spec.oracle, Pointwise | Rowwise):
+        return functools.partial(_on_stated_edges, spec)
+    if entry.op is not None and not entry.op.aten and op is overload.functional:
+        return functools.partial(_spared_nan, entry.op.name, op, bind(overload, STABLE, Route()))
+    return None
+
+
+def _on_stated_edges(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counts:
+    tracked = [i for i, x in enumerate(args) if isinstance(x, Tensor) and internals.is_tracked(x)]
+    if edges := conditions.edges_that_matter(spec, args, tracked):
+        for edge, elements in conditions.count_elements(spec, args, edges):
+            yield spec.name, edge.name, elements
+
+
+def _spared_nan(
+    name: str, stock: Kernel, ours: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Counts:
+    """A loss has edges that no test of one element or row finds, so torch is asked."""
+    with torch.no_grad():
+        spared = stock(*args, **kwargs).isnan()
+        if not is_cheap_to_read(spared) or spared.any():
+            spared &= ~ours(*args, **kwargs).isnan()
+    yield name, "a result that is NaN on torch", spared.sum()
 
 
 def _is_out_of_reach(x: Tensor) -> bool:
