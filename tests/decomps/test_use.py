@@ -272,7 +272,7 @@ def test_dynamo_does_not_take_a_kernel_for_the_users_code():
 
 
 def test_bad_arguments_are_named_at_the_call():
-    with pytest.raises(ValueError, match=r"'clump'; choose from clamp, .*softmax"):
+    with pytest.raises(ValueError, match=r"'clump'; choose from .*clamp, .*softmax"):
         decomps.use(ops=["clump"])
     with pytest.raises(TypeError, match=r"refs\.STABLE, refs\.ATEN"):
         decomps.use(True)
