@@ -11,6 +11,8 @@ import torch
 from planted_faults import FAULTS
 from support import ROOT, run_python
 
+from primrefs import decomps, opinfos, refs, tools
+from primrefs.refs.registry import FUNCTIONS
 from primrefs.tools import check, cli
 from primrefs.tools.cli import main
 from primrefs.tools.pages import reference
@@ -96,7 +98,7 @@ def test_the_diff_of_the_manual_is_what_the_command_prints(capsys):
 
 def test_the_readme_prints_what_its_comments_say(capsys):
     exec(python_blocks(PAGES[0])[0], {})
-    assert capsys.readouterr().out == "(tensor([nan, nan]),)\n(tensor([0., 0.]),)\n"
+    assert capsys.readouterr().out == "(tensor([nan, 1.]),)\n(tensor([0., 1.]),)\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -134,3 +136,17 @@ def test_every_command_and_option_is_listed():
 
 def test_the_number_of_planted_faults_is_current():
     assert f"plant {len(FAULTS)} faults" in (ROOT / "docs" / "checker.md").read_text()
+
+
+def test_every_public_name_is_listed():
+    listed = set(re.findall(r"`(\w+\.\w+)`", (ROOT / "docs" / "api.md").read_text()))
+    packages = {"refs": refs, "decomps": decomps, "opinfos": opinfos, "tools": tools}
+    public = {f"{name}.{member}" for name, p in packages.items() for member in p.__all__}
+    assert listed <= public
+    assert public - listed <= {f"refs.{name}" for name in FUNCTIONS}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md"])
+def test_a_quoted_definition_is_the_source(page):
+    (quoted,) = blocks(ROOT / page, "py")
+    assert quoted in (ROOT / "refs" / "ops" / "clamp.py").read_text()

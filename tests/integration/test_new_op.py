@@ -11,7 +11,7 @@ USES = """
 import torch
 from primrefs import decomps, refs, tools
 from primrefs.refs.registry import OPS
-from primrefs.tools.bench.work import WORKS
+from primrefs.tools.bench.work import works_of
 from primrefs.tools.pages.explain import explain
 
 x, calls = torch.tensor([-1, 0.25, 2], requires_grad=True), []
@@ -31,7 +31,7 @@ options = {"semantics": "stable", "force_disable_caches": True}
 assert runs_ours(torch.compile(torch.nn.Hardshrink(), backend="primrefs", options=options))
 assert tools.check(ops="hardshrink").passed
 assert "on a corner" in explain("hardshrink")
-assert "hardshrink" in repr(WORKS)
+assert works_of("hardshrink")
 """
 
 
