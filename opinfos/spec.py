@@ -72,6 +72,9 @@ class OpSpec:
     """Its packet in `torch.ops.aten`, if that is not `name`."""
     kernel: Callable[..., tuple[Any, tuple[Any, ...]]] | None = None
     """For a composite op: from its arguments to the overload that it calls, and that one's."""
+    through: Callable[..., Tensor] | None = None
+    """If torch's function has other arguments than its aten op: the call, by way of a stand-in for
+    that op, which comes first."""
     inplace_variant: Callable[..., Tensor] | None = None
     supports_out: bool = True
     edges: Sequence[Edge] = ()
@@ -98,10 +101,11 @@ class OpSpec:
             if edge.dtype == dtype
         ]
         for sample in [*self.samples(Draws(self.name, dtype, seed)), *examples]:
-            yield (
-                sample.region,
-                Arguments(tuple(_placed(sample, device)), dict(sample.kwargs or {})),
-            )
+            kwargs = {
+                name: x.to(device, copy=True) if isinstance(x, Tensor) else x
+                for name, x in (sample.kwargs or {}).items()
+            }
+            yield sample.region, Arguments(tuple(_placed(sample, device)), kwargs)
 
     def opinfo(self) -> "ExactOpInfo":
         """The op as a torch `OpInfo`. This loads torch's test machinery."""

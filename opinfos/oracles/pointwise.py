@@ -158,13 +158,16 @@ class PointwiseCase(Case):
     def _solve(self) -> dict[Quantity, Expected]:
         if not (self.dtype.is_floating_point or self.dtype.is_complex):
             return {VALUE: self._solve_integers()}
+        return self._solve_for(self.cotangent)
+
+    def _solve_for(self, upstream: Tensor) -> dict[Quantity, Expected]:
         partials = self._partials()
         answers = {VALUE: partials[()]}
         rough = self._rough(partials, order=1)
         for i in self.differentiable:
             slope = partials[(i,)]
             slope = replace(slope, dtype=self.coarsest_dtype(Quantity("gradient", (i,))))
-            gradient = replace(slope, value=slope.value.conj().resolve_conj()).times(self.cotangent)
+            gradient = replace(slope, value=slope.value.conj().resolve_conj()).times(upstream)
             if not self.call.args[i].is_complex():
                 gradient = replace(gradient, value=gradient.value.real)
             answers[Quantity("gradient", (i,))] = gradient.summed_to(self.call.args[i].shape)
@@ -173,7 +176,7 @@ class PointwiseCase(Case):
             rough = self._rough(partials, order=2)
             for i, j in itertools.product(self.differentiable, repeat=2):
                 second = partials[tuple(sorted((i, j)))].rough(rough)
-                second = second.times(self.cotangent).times(self.tangent(i))
+                second = second.times(upstream).times(self.tangent(i))
                 answers[Quantity("second", (i, j))] = second.summed_to(self.call.args[j].shape)
         return answers
 

@@ -10,7 +10,7 @@ from ..compat.tracing import require
 from ..core import Call, loss, quirk, variant
 from ..core.arguments import require_dtype
 from ..core.promotion import FLOATS, INTEGERS
-from ..prims import all_of, exp, frozen, isfinite, isinf, isnan, none_of, where
+from ..prims import all_of, any_of, exp, frozen, isfinite, isinf, isnan, none_of, where
 from .entropy import xlogy
 from .logistic import logsigmoid
 
@@ -86,10 +86,17 @@ def _with_atens_nan(
     input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None
 ) -> Tensor:
     """aten adds `(1 - target) * input` to a multiple of one logarithm, which may be `inf - inf`."""
-    multiple = 1 if pos_weight is None else (pos_weight - 1) * target + 1
-    atens = (-target + 1) * input - logsigmoid(input) * multiple
-    spoilt = all_of(isinf(input), isnan(atens if weight is None else atens * weight))
-    return where(spoilt, nan, binary_cross_entropy_with_logits(input, target, weight, pos_weight))
+
+    def atens(x: Tensor) -> Tensor:
+        multiple = 1 if pos_weight is None else (pos_weight - 1) * target + 1
+        term = (-target + 1) * x - logsigmoid(x) * multiple
+        return term if weight is None else term * weight
+
+    ours = binary_cross_entropy_with_logits(input, target, weight, pos_weight)
+    # A NaN that is added leaves the gradient, which is finite in aten too.
+    ours = ours + where(all_of(isinf(input), isnan(atens(input))), nan, prims.constant(0, ours))
+    unbounded = any_of(*map(isinf, (x for x in (target, weight, pos_weight) if x is not None)))
+    return where(unbounded, atens(where(unbounded, input, 0)), ours)
 
 
 @quirk(kl_div)

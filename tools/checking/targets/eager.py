@@ -85,7 +85,9 @@ class TableTarget(Target):
     def _entry(self, spec: OpSpec, call: Arguments, semantics: str) -> tuple[Any, bool] | None:
         """The overload that the table has for this call, and whether it is a composite's kernel."""
         packet = getattr(torch.ops.aten, spec.aten_name or spec.name, None)
-        overload = None if packet is None else find_overload(packet, call.args)
+        overload = (
+            None if packet is None else find_overload(packet, () if spec.through else call.args)
+        )
         if overload is None:
             return None
         if overload in self.table(semantics):
@@ -106,24 +108,30 @@ class TableTarget(Target):
         self, spec: OpSpec, request: Request, depth: Depth, semantics: str
     ) -> Outcome | None:
         entry = self._entry(spec, request.call, semantics)
-        if entry is None or (request.may_raise and _refused_before_dispatch(entry[0], request)):
+        if entry is None or (
+            request.may_raise and _refused_before_dispatch(spec, entry[0], request)
+        ):
             return None
         overload, is_kernel = entry
         decomposition = self.table(semantics)[overload]
 
-        def function(*args: Any) -> Any:
+        def function(*args: Any, **kwargs: Any) -> Any:
             args = spec.kernel(*args)[1] if is_kernel and spec.kernel else args
-            result = decomposition(*as_dispatched(overload, args))
+            result = decomposition(*as_dispatched(overload, args), **kwargs)
             if result is NotImplemented:
                 raise NotImplementedError("the decomposition declines this call")
             return result[0] if returns_several(overload) else result
 
-        return evaluate(function, request, depth)
+        return evaluate(_called_as_torch(spec, function), request, depth)
 
     def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         entry = self._entry(spec, call, semantics)
         assert entry is not None
         overload, is_kernel = entry
+        if spec.through is not None:
+            callee = f"partial(SPECS[{spec.name!r}].through, table[torch.ops.{overload}])"
+            imports = ["from functools import partial", "from primrefs.opinfos.ops import SPECS"]
+            return [*imports, *self.loader(semantics), snippet.function("run", callee)]
         args = spec.kernel(*call.args)[1] if is_kernel and spec.kernel else call.args
         first = "[0]" if returns_several(overload) else ""
         function = snippet.function(
@@ -132,9 +140,13 @@ class TableTarget(Target):
         return [*self.loader(semantics), function + first]
 
 
-def _refused_before_dispatch(overload: Any, request: Request) -> bool:
+def _called_as_torch(spec: OpSpec, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    return kernel if spec.through is None else functools.partial(spec.through, kernel)
+
+
+def _refused_before_dispatch(spec: OpSpec, overload: Any, request: Request) -> bool:
     """Whether it is torch's Python layer that refuses this call, so that no entry ever sees it."""
-    error = evaluate(overload, request, Depth.VALUE).error
+    error = evaluate(_called_as_torch(spec, overload), request, Depth.VALUE).error
     return error is None or "Expected a value of type" in str(error)
 
 
