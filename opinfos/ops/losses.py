@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import refs
 from ..differences import KnownDifference
 from ..edges import ANY, Edge, any_nan
-from ..oracles.cases import Arguments, Scale, Situation
+from ..oracles.cases import Arguments, Case, Scale, Situation
 from ..oracles.losses import ElementwiseLoss, Loss
 from ..oracles.pointwise import Pointwise
 from ..samples import draws

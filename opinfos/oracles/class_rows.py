@@ -159,7 +159,7 @@ class ClassRowsCase(Case):
         marked = _as_rows(torch.as_tensor(points).expand(self.operands[0].shape))
         rows = marked.any(1, keepdim=True) | (points is True)
         if quantity.kind in ("value", "tangent"):
-            return self.reduction.touched(rows.reshape(self.reduction.terms))
+            return self.reduction.touched(rows.reshape(self.reduction.terms)) | (points is True)
         if quantity.by[-1] == 2:
             return rows.any().expand(marked.shape[1])
         return self._as_operand(rows.expand(marked.shape))

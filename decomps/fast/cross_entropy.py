@@ -1,0 +1,128 @@
+"""cross_entropy. The backward pass needs the logits and a few numbers a row, and nothing else."""
+
+from math import inf, nan
+
+from torch import Tensor
+
+from ...refs import prims
+from ...refs.compat.tracing import known
+from ...refs.core import Call
+from ...refs.ops.cross_entropy import (
+    by_row,
+    class_dim,
+    cross_entropy,
+    evenly,
+    in_rows,
+    labelled,
+    pick,
+    smoothed,
+    weighted,
+)
+from ...refs.ops.losses import surprise
+from ...refs.ops.softmax import log_softmax
+from ...refs.prims import all_of, any_of, isinf, log1p, where
+from .losses import is_usual
+from .route import Traced, compiled
+from .rows import excess, gaps
+from .steps import Steps
+
+
+def _accepts(call: Call) -> bool:
+    x, weight = call.arguments["input"], call.arguments["weight"]
+    constant = weight is None or not weight.requires_grad
+    has_classes = known(x.shape[class_dim(x)] > 0)
+    return is_usual(call) and call.semantics.masked_row == "zeros" and constant and has_classes
+
+
+@compiled(cross_entropy, accepts=_accepts)
+def _cross_entropy(
+    steps: Steps,
+    call: Call,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Traced:
+    if target.is_floating_point():
+        value, backward = _of_probabilities(steps, call, x, target, weight, smoothing)
+    elif smoothing:
+        value, backward = _of_smoothed(steps, call, x, target, weight, ignore_index, smoothing)
+    else:
+        value, backward = _of_labels(steps, call, x, *labelled(x, target, weight, ignore_index))
+
+    def padded(upstream: Tensor, x: Tensor, target: Tensor, *more: Tensor) -> list[Tensor | None]:
+        return [*backward(in_rows(upstream, x), x, target), *[None] * len(more)]
+
+    return Traced(by_row(value), padded)
+
+
+def _totals(steps: Steps, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's maximum, and the sum of its shifted exponentials less 1."""
+    dims = [class_dim(x)]
+    maximum = steps.amax(x, dims)
+    return maximum, excess(steps, steps.exp(x - maximum), x == maximum, dims)
+
+
+def _of_labels(
+    steps: Steps, call: Call, x: Tensor, counted: Tensor, label: Tensor, share: Tensor
+) -> Traced:
+    overflowed = 0 if call.semantics.overflow == "limit" else nan
+    maximum, rest = totals = _totals(steps, x)
+    log_p = where(maximum == -inf, -inf, gaps(pick(x, label), maximum) - log1p(rest))
+    log_p = where(maximum == inf, log_p + overflowed, log_p)
+
+    def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
+        maximum, rest = totals if steps.backward_reuses_forward else _totals(steps, x)
+        scale, chosen = upstream * share / (rest + 1), pick(x, label)
+        # The label's probability less 1, times the total. At the maximum that would cancel.
+        own = where(chosen == maximum, -rest, steps.exp(chosen - maximum) - (rest + 1))
+        slopes = where(prims.positions(x, class_dim(x)) == label, own, steps.exp(x - maximum))
+        unused = any_of(upstream == 0, share == 0)
+        limit = where(any_of(unused, maximum < inf), 0, prims.constant(overflowed, x))
+        return [where(any_of(unused, isinf(maximum)), limit, slopes * scale), None]
+
+    return Traced(where(counted, surprise(share, log_p), 0), backward)
+
+
+def _log_softmax(steps: Steps, call: Call, x: Tensor) -> Traced:
+    return Traced(*log_softmax.fast_paths["compiled"].function(steps, call, x, class_dim(x)))
+
+
+def _of_smoothed(
+    steps: Steps,
+    call: Call,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Traced:
+    counted, label, share = labelled(x, target, weight, ignore_index)
+    own, spread = share * (1 - smoothing), weighted(evenly(smoothing, x), weight, x)
+    log_p, pull = _log_softmax(steps, call, x)
+
+    def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
+        shares = where(prims.positions(x, class_dim(x)) == label, own + spread, spread)
+        (by_x,) = pull(-upstream * shares, x)
+        return [where(all_of(counted, upstream != 0), by_x, 0), None]
+
+    value = surprise(own, pick(log_p, label)) + steps.sum(surprise(spread, log_p), [class_dim(x)])
+    return Traced(where(counted, value, 0), backward)
+
+
+def _of_probabilities(
+    steps: Steps, call: Call, x: Tensor, target: Tensor, weight: Tensor | None, smoothing: float
+) -> Traced:
+    log_p, pull = _log_softmax(steps, call, x)
+
+    def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
+        shares = weighted(smoothed(target, smoothing), weight, x)
+        (by_x,) = pull(-upstream * shares, x)
+        log_p = _log_softmax(steps, call, x).value
+        by_target = weighted(-upstream * (1 - smoothing), weight, x) * log_p
+        flat = any_of(upstream == 0, all_of(shares == 0, isinf(log_p)))
+        return [where(upstream == 0, 0, by_x), where(flat, 0, by_target)]
+
+    shares = weighted(smoothed(target, smoothing), weight, x)
+    return Traced(steps.sum(surprise(shares, log_p), [class_dim(x)]), backward)
