@@ -73,7 +73,10 @@ def _first_order(spec: OpSpec) -> Oracle:
 
 def _forward(function: Callable[..., Tensor], trial: Trial) -> Outcome:
     """With no backward pass, but on operands that require gradients, which can change a call."""
-    return evaluate(lambda *args: function(*args).detach(), Request("", trial.call), trial.depth)
+    request = Request("", trial.call)
+    return evaluate(
+        lambda *args, **kwargs: function(*args, **kwargs).detach(), request, trial.depth
+    )
 
 
 def run(trial: Trial) -> tuple[Request, Verdict | None]:

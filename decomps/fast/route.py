@@ -81,7 +81,9 @@ class Compiled(Route):
             traced = trace(*copies)
         defined = functools.partial(on_operands, definition)
         dim = call.arguments.get("dim")
-        function = _OfElements if dim is None else _OfRows
+        function: type[_OwnBackward] = _OfElements if dim is None else _OfRows
+        if dim is None and traced.value.ndim < operands[0].ndim:
+            function = _OwnBackward  # A fused loss gives 0 for a zero upstream by itself.
         result: Tensor = function.apply(traced, defined, *copies)  # type: ignore[no-untyped-call]
         result.grad_fn.row_dims = dim  # type: ignore[union-attr]
         return result

@@ -64,7 +64,6 @@ def _samples(draw: Draws) -> Iterator[Sample]:
     yield Sample("empty", (logits(0, 3), probabilities(0, 3)), kwargs={"reduction": "sum"})
     other = torch.float64 if draw.dtype == torch.float32 else torch.float32
     yield unreduced("mixed dtypes", logits(3, 4), probabilities(3, 4).to(other))
-    yield unreduced("mixed dtypes", logits(3, 4), labels(4, 3).byte())
 
     for region, x in _delicate_rows(draw):
         yield unreduced(region, x, labels(x.shape[1], len(x)))

@@ -1,5 +1,6 @@
 """Random calls of an op, valid or not. An op's oracle says which arguments it has."""
 
+import inspect
 import math
 import random
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ..oracles.cases import Arguments
+from ..oracles.class_rows import ClassRows
+from ..oracles.losses import Loss
 from ..oracles.norms import REDUCTION, Norm
 from ..oracles.pointwise import Pointwise
 from ..oracles.rowwise import Rowwise
@@ -28,6 +31,8 @@ class RandomCall:
 
     def __call__(self) -> Arguments:
         oracle, dtype = self._spec.oracle, self._dtype()
+        if isinstance(oracle, Loss):
+            return self._loss_arguments(oracle, dtype)
         if isinstance(oracle, Rowwise):
             return Arguments(self._row_arguments(oracle, dtype), {})
         if isinstance(oracle, Norm):
@@ -73,6 +78,34 @@ class RandomCall:
         ord = self._rng.choice((2, 2, 2, 1, 0, -1, math.inf, -math.inf, self._rng.uniform(-4, 6)))
         kwargs = {"dtype": self._dtype()} if self._chance(0.15) else {}
         return Arguments((x, ord, None if self._chance(0.15) else dim, keepdim), kwargs)
+
+    def _loss_arguments(self, oracle: Loss, dtype: torch.dtype) -> Arguments:
+        rng, shape, by_class = self._rng, self._shape(), isinstance(oracle, ClassRows)
+        classes = shape[1:2] or shape
+        own = rng.choice(FLOATS) if self._chance(0.2) else dtype
+        target = self._tensor(self._broadcasting(shape) if self._chance(0.2) else shape, own)
+        if by_class and shape and self._chance(0.6):
+            rows = shape[:1] + shape[2:] if len(shape) > 1 else []
+            pool = [*range(classes[0])] * 12 + [-100] * 6 + [-1, classes[0]] * self._chance(0.2)
+            target = torch.tensor(rng.choices(pool, k=math.prod(rows)), device="cpu").long()
+            target = target.view(rows)
+
+        def weights() -> Tensor:
+            size = classes if by_class and self._chance(0.95) else self._broadcasting(shape)
+            numbers = rng.choices((0, 0.3, 1, 2.5), k=math.prod(size))
+            return torch.tensor(numbers, device="cpu").to(dtype).view(size)
+
+        keywords = {
+            "weight": weights(),
+            "pos_weight": weights(),
+            "ignore_index": rng.choice((-100, -1, 0)),
+            "label_smoothing": rng.choice((0.0, 0.1, 0.1, 1.0)),
+            "log_target": self._chance(0.7),
+            "reduction": rng.choice(("none", "none", "none", "sum", "mean", "batchmean")),
+        }
+        taken = inspect.signature(oracle.like).parameters
+        kwargs = {name: x for name, x in keywords.items() if name in taken and self._chance(0.6)}
+        return Arguments((self._tensor(shape, dtype), target), kwargs)
 
     def _shape(self) -> list[int]:
         """Small, since the oracle works element by element, but often past a vector's width."""
