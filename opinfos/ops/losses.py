@@ -332,6 +332,14 @@ BINARY_CROSS_ENTROPY = OpSpec(
             lambda case: case.operands[0] > 0,
             floor=4,
         ),
+        KnownDifference(
+            "gradient far below 0",
+            "aten's sigmoid is 0 as soon as exp(-x) overflows, before the exact one underflows.",
+            "gradient",
+            lambda case: (-case.operands[0]).to(case.dtype).exp().isinf(),
+            floor=1e-30,
+            example=([-93], [0]),
+        ),
         *NARROW_STEPS,
     ],
     bad_calls=[

@@ -200,21 +200,21 @@ def _answers(
     """Each quantity for an upstream of 1, and the same with all of its terms taken as positive."""
     p, cost = _softmax(rows.x)
     used, smoothing = rows.used.numpy(), mpmath.mpf(rows.smoothing)
-    target = _exactly(rows.target) * (1 - smoothing) + smoothing / max(rows.x.shape[1], 1)
+    kept, even = 1 - smoothing, smoothing / max(rows.x.shape[1], 1)
+    target, spread = (_exactly(x) * kept + even for x in (rows.target, rows.target.abs()))
     weight = np.where(used, _exactly(rows.weight), 0)
     # An impossible class of no weight is left out. So is any whose cost the dtype cannot hold.
     cost = np.where(cost > torch.finfo(rows.x.dtype).max, mpmath.inf, cost)
     live = used & ~((target * weight == 0) & (cost == mpmath.inf))
     cost, target, weight = (np.where(live, x, 0) for x in (cost, target, weight))
     moves = {i: _exactly(x) for i, x in directions.items()}
-    factors = [cost, target, weight, 1 - smoothing]
-    exact = _derivatives(p, p - 1, *factors, moves)
+    exact = _derivatives(p, p - 1, cost, target, weight, kept, moves)
 
     # A weight near exp(-t) carries the rounding of t, which is worth t ULP.
     tail = np.frompyfunc(lambda w: w and w * (1 - mpmath.log(w)), 1, 1)(p)
     tail = tail + torch.finfo(rows.x.dtype).smallest_normal
     rest = _total(tail) - tail
-    sizes = [cost + np.where(live, rest, 0), abs(target), abs(weight), 1 - smoothing]
+    sizes = [cost + np.where(live, rest, 0), spread, abs(weight), kept]
     return exact, _derivatives(tail, rest, *sizes, {i: abs(x) for i, x in moves.items()}, abs)
 
 

@@ -6,7 +6,7 @@ A sample passes the weights that torch cannot differentiate by keyword, where no
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,9 +75,11 @@ class Reduction:
 
     def __call__(self, terms: Expected) -> Expected:
         """The value, or a tangent. Each term adds its own ULP."""
-        terms = total = terms.overflowed()
+        total = terms
         if self.sums:
-            total = terms.summed_to(torch.Size())
+            wide = torch.promote_types(terms.dtype, torch.float32)
+            terms = replace(terms, dtype=wide).overflowed()
+            total = replace(terms.summed_to(torch.Size()), dtype=total.dtype)
             special = terms.stated.all() & ~terms.value.isfinite().all()
             total = total.ruled(special, total.value, exact=True)
         if not self.sums and self.divisor == 1:

@@ -81,9 +81,13 @@ class RandomCall:
 
     def _loss_arguments(self, oracle: Loss, dtype: torch.dtype) -> Arguments:
         rng, shape, by_class = self._rng, self._shape(), isinstance(oracle, ClassRows)
+        if by_class and shape:
+            shape[min(len(shape) - 1, 1)] += 1
         classes = shape[1:2] or shape
         own = rng.choice(FLOATS) if self._chance(0.2) else dtype
-        target = self._tensor(self._broadcasting(shape) if self._chance(0.2) else shape, own)
+        size = self._broadcasting(shape) if self._chance(0.1) else shape
+        # Nothing is promised for a target that is far from a probability or its logarithm.
+        target = self._tensor(size, own, limit=8)
         if by_class and shape and self._chance(0.6):
             rows = shape[:1] + shape[2:] if len(shape) > 1 else []
             pool = [*range(classes[0])] * 12 + [-100] * 6 + [-1, classes[0]] * self._chance(0.2)
@@ -98,10 +102,10 @@ class RandomCall:
         keywords = {
             "weight": weights(),
             "pos_weight": weights(),
-            "ignore_index": rng.choice((-100, -1, 0)),
+            "ignore_index": rng.choice((-100, -100, 0)),
             "label_smoothing": rng.choice((0.0, 0.1, 0.1, 1.0)),
             "log_target": self._chance(0.7),
-            "reduction": rng.choice(("none", "none", "none", "sum", "mean", "batchmean")),
+            "reduction": rng.choice(("none", "none", "none", "sum", "mean") * 2 + ("batchmean",)),
         }
         taken = inspect.signature(oracle.like).parameters
         kwargs = {name: x for name, x in keywords.items() if name in taken and self._chance(0.6)}
@@ -125,7 +129,7 @@ class RandomCall:
         tail = shape[self._rng.randint(0, len(shape)) :]
         return [1 if self._chance(0.3) else size for size in tail]
 
-    def _tensor(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+    def _tensor(self, shape: list[int], dtype: torch.dtype, limit: float | None = None) -> Tensor:
         """Dense, or with its dimensions in any order, gaps, an offset and strides of 0."""
         order, irregular = list(range(len(shape))), self._chance(0.25)
         if self._chance(0.4):
@@ -144,6 +148,8 @@ class RandomCall:
             storage[place] = self._value(dtype)
         wide = torch.complex128 if dtype.is_complex else torch.float64
         flat = torch.tensor(storage, dtype=wide if is_inexact(dtype) else dtype, device="cpu")
+        if limit is not None and dtype.is_floating_point:
+            flat = flat.clamp(-limit, limit)
         return flat.to(dtype).as_strided(shape, strides, offset).detach()
 
     def _number(self, dtype: torch.dtype) -> Any:

@@ -90,7 +90,10 @@ class loss(Signature):
         result = prims.cast(result, call.dtype)
         if not self.strides_of:
             return outputs.contiguous(result)
-        return outputs.strided_like(result, [given[name] for name in self.strides_of])
+        first, *others = (given[name] for name in self.strides_of)
+        if result.ndim > 1 and any(known(stride == 0) for stride in first.stride()):
+            first = -first  # aten's first step takes this operand alone, and gives it strides.
+        return outputs.strided_like(result, [first, *others])
 
 
 def working_dtype(call: Call) -> torch.dtype:
