@@ -14,7 +14,8 @@ _by_lanes = CppVecOverrides.to_dtype_bitcast
 
 
 @uses_private_api
-def _bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+    """For an operand that is no vector, Inductor looks up the scalar form by this name."""
     if {dtype, src_dtype} != {torch.float32, torch.int32}:
         return _by_lanes(x, dtype, src_dtype)
     lane, count = DTYPE_TO_CPP[dtype], V.kernel._get_num_vectors(dtype)
@@ -28,5 +29,5 @@ def compile_with_vector_bitcasts(*args: Any, **kwargs: Any) -> Any:
     Inductor casts bits in a loop over the lanes. With more than 8 of them, that goes through
     memory and costs more than our inline `exp` saves.
     """
-    with mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(_bitcast)):
+    with mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(to_dtype_bitcast)):
         return compile_fx_inner(*args, **kwargs)
