@@ -20,7 +20,7 @@ from ...refs.ops.cross_entropy import (
 )
 from ...refs.ops.losses import surprise
 from ...refs.ops.softmax import log_softmax
-from ...refs.prims import all_of, any_of, isinf, log1p, where
+from ...refs.prims import all_of, any_of, cast, isinf, log1p, where
 from .losses import is_usual
 from .route import Traced, compiled
 from .rows import excess, gaps
@@ -64,6 +64,12 @@ def _totals(steps: Steps, x: Tensor) -> tuple[Tensor, Tensor]:
     return maximum, excess(steps, steps.exp(x - maximum), x == maximum, dims)
 
 
+def _is_label(steps: Steps, x: Tensor, label: Tensor) -> Tensor:
+    """Floats compare in fewer vectors than int64, where they can number the classes."""
+    dtype = x.dtype if known(x.shape[class_dim(x)] <= 2**24) else label.dtype
+    return cast(prims.positions(x, class_dim(x)), dtype) == steps.stored(cast(label, dtype))
+
+
 def _of_labels(
     steps: Steps, call: Call, x: Tensor, counted: Tensor, label: Tensor, share: Tensor
 ) -> Traced:
@@ -77,10 +83,10 @@ def _of_labels(
         scale, chosen = upstream * share / (rest + 1), pick(x, label)
         # The label's probability less 1, times the total. At the maximum that would cancel.
         own = where(chosen == maximum, -rest, steps.exp(chosen - maximum) - (rest + 1))
-        slopes = where(prims.positions(x, class_dim(x)) == label, own, steps.exp(x - maximum))
-        unused = any_of(upstream == 0, share == 0)
-        limit = where(any_of(unused, maximum < inf), 0, prims.constant(overflowed, x))
-        return [where(any_of(unused, isinf(maximum)), limit, slopes * scale), None]
+        scale = where(maximum == inf, overflowed, where(maximum == -inf, 0, scale))
+        scale = steps.stored(where(any_of(upstream == 0, share == 0), 0, scale))
+        slopes = where(_is_label(steps, x, label), steps.stored(own), steps.exp(x - maximum))
+        return [where(scale == 0, 0, slopes * scale), None]
 
     return Traced(where(counted, surprise(share, log_p), 0), backward)
 
@@ -103,9 +109,10 @@ def _of_smoothed(
     log_p, pull = _log_softmax(steps, call, x)
 
     def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
-        shares = where(prims.positions(x, class_dim(x)) == label, own + spread, spread)
+        upstream = steps.stored(where(counted, upstream, 0))
+        shares = where(_is_label(steps, x, label), steps.stored(own) + spread, spread)
         (by_x,) = pull(-upstream * shares, x)
-        return [where(all_of(counted, upstream != 0), by_x, 0), None]
+        return [where(upstream == 0, 0, by_x), None]
 
     value = surprise(own, pick(log_p, label)) + steps.sum(surprise(spread, log_p), [class_dim(x)])
     return Traced(where(counted, value, 0), backward)
