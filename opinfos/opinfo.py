@@ -54,8 +54,10 @@ def _sample_inputs(
             tensors = [x for x in args if isinstance(x, Tensor)]
             for x in tensors:
                 x.requires_grad_(requires_grad and is_inexact(x.dtype))
-            shape = torch.broadcast_shapes(*(x.shape for x in tensors))
-            broadcasts = getattr(args[0], "shape", None) != shape
+            # Only an in-place form asks this, and other ops' tensors need not broadcast.
+            broadcasts = op.spec.inplace_variant is not None and (
+                getattr(args[0], "shape", None) != torch.broadcast_tensors(*tensors)[0].shape
+            )
             yield SampleInput(
                 args[0], args=args[1:], kwargs=kwargs, name=region, broadcasts_input=broadcasts
             )

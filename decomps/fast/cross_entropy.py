@@ -8,6 +8,7 @@ from ...refs import prims
 from ...refs.compat.tracing import known
 from ...refs.core import Call
 from ...refs.ops.cross_entropy import (
+    Labels,
     by_row,
     class_dim,
     cross_entropy,
@@ -46,10 +47,13 @@ def _cross_entropy(
 ) -> Traced:
     if target.is_floating_point():
         value, backward = _of_probabilities(steps, call, x, target, weight, smoothing)
-    elif smoothing:
-        value, backward = _of_smoothed(steps, call, x, target, weight, ignore_index, smoothing)
+    elif smoothing and weight is not None:
+        value, backward = _of_uneven_smoothing(
+            steps, call, x, labelled(x, target, weight, ignore_index), weight, smoothing
+        )
     else:
-        value, backward = _of_labels(steps, call, x, *labelled(x, target, weight, ignore_index))
+        labels = labelled(x, target, weight, ignore_index)
+        value, backward = _of_labels(steps, call, x, labels, smoothing)
 
     def padded(upstream: Tensor, x: Tensor, target: Tensor, *more: Tensor) -> list[Tensor | None]:
         return [*backward(in_rows(upstream, x), x, target), *[None] * len(more)]
@@ -70,41 +74,44 @@ def _is_label(steps: Steps, x: Tensor, label: Tensor) -> Tensor:
     return cast(prims.positions(x, class_dim(x)), dtype) == steps.stored(cast(label, dtype))
 
 
-def _of_labels(
-    steps: Steps, call: Call, x: Tensor, counted: Tensor, label: Tensor, share: Tensor
-) -> Traced:
+def _of_labels(steps: Steps, call: Call, x: Tensor, labels: Labels, smoothing: float) -> Traced:
+    """The label has the probability `1 - smoothing` and, as every class has, `even` on top."""
+    (counted, label, share), even = labels, evenly(smoothing, x)
     overflowed = 0 if call.semantics.overflow == "limit" else nan
     maximum, rest = totals = _totals(steps, x)
-    log_p = where(maximum == -inf, -inf, gaps(pick(x, label), maximum) - log1p(rest))
-    log_p = where(maximum == inf, log_p + overflowed, log_p)
+    log_total = where(maximum == -inf, inf, log1p(rest))
+    log_total = where(maximum == inf, log_total + overflowed, log_total)
+    value = surprise(share * (1 - smoothing), gaps(pick(x, label), maximum) - log_total)
+    if smoothing:
+        value = value + log_total * smoothing - steps.sum(gaps(x, maximum) * even, [class_dim(x)])
 
     def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
         maximum, rest = totals if steps.backward_reuses_forward else _totals(steps, x)
-        scale, chosen = upstream * share / (rest + 1), pick(x, label)
-        # The label's probability less 1, times the total. At the maximum that would cancel.
-        own = where(chosen == maximum, -rest, steps.exp(chosen - maximum) - (rest + 1))
-        scale = where(maximum == inf, overflowed, where(maximum == -inf, 0, scale))
+        total, chosen, terms = rest + 1, pick(x, label), steps.exp(x - maximum)
+        # Each slope is a probability less its target, times the total. At the maximum the label's
+        # would cancel, so that is formed from the other classes.
+        term = steps.exp(chosen - maximum)
+        own = where(chosen == maximum, -rest, term - total)
+        if smoothing:
+            own = own * (even + (1 - smoothing)) + term * (-even + smoothing)
+            terms = terms - steps.stored(even * total)
+        scale = where(maximum == -inf, 0, upstream * share / total)
+        scale = where(maximum == inf, overflowed, scale)
         scale = steps.stored(where(any_of(upstream == 0, share == 0), 0, scale))
-        slopes = where(_is_label(steps, x, label), steps.stored(own), steps.exp(x - maximum))
+        slopes = where(_is_label(steps, x, label), steps.stored(own), terms)
         return [where(scale == 0, 0, slopes * scale), None]
 
-    return Traced(where(counted, surprise(share, log_p), 0), backward)
+    return Traced(where(counted, value, 0), backward)
 
 
 def _log_softmax(steps: Steps, call: Call, x: Tensor) -> Traced:
     return Traced(*log_softmax.fast_paths["compiled"].function(steps, call, x, class_dim(x)))
 
 
-def _of_smoothed(
-    steps: Steps,
-    call: Call,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
+def _of_uneven_smoothing(
+    steps: Steps, call: Call, x: Tensor, labels: Labels, weight: Tensor, smoothing: float
 ) -> Traced:
-    counted, label, share = labelled(x, target, weight, ignore_index)
+    counted, label, share = labels
     own, spread = share * (1 - smoothing), weighted(evenly(smoothing, x), weight, x)
     log_p, pull = _log_softmax(steps, call, x)
 

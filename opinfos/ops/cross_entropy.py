@@ -69,6 +69,8 @@ def _samples(draw: Draws) -> Iterator[Sample]:
         yield unreduced(region, x, labels(x.shape[1], len(x)))
         if region in ("large offsets", "whole range", "ties"):
             yield unreduced(region, x, probabilities(*x.shape))
+        if region == "whole range":
+            yield unreduced(region, x, labels(2, len(x)), label_smoothing=0.01)
     yield from _special_rows(draw)
 
 
@@ -99,6 +101,7 @@ def _special_rows(draw: Draws) -> Iterator[Sample]:
     yield unreduced("special values", x, first - 100)
     yield unreduced("special values", x, first + 1, weight=weight)
     yield unreduced("special values", x, first, weight=weight, label_smoothing=0.1)
+    yield unreduced("special values", twice(x), first.repeat(2), label_smoothing=0.1)
     yield unreduced("special values", twice(x), draw.tensor([0.25, 0, 0.75]).repeat(len(x) * 2, 1))
     yield Sample("special values", (x[-4:-2], first[:2] + 1), kwargs={"weight": weight})
 

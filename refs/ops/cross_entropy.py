@@ -1,5 +1,7 @@
 """cross_entropy, for class labels and for class probabilities."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -81,20 +83,24 @@ def _along_classes(weight: Tensor, x: Tensor) -> Tensor:
     return weight.view([weight.shape[0]] + [1] * (x.ndim - 1 - class_dim(x)))
 
 
-def labelled(
-    x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether each row counts, its label and that label's weight, shaped to broadcast against `x`.
+class Labels(NamedTuple):
+    """One element for each row, shaped to broadcast against the logits."""
 
-    A row that does not count gets the label 0 and the weight 0.
-    """
+    counted: Tensor
+    label: Tensor
+    share: Tensor
+    """The label's weight. A row that does not count has the label 0 and the weight 0."""
+
+
+def labelled(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Labels:
     target = in_rows(target, x)
     counted, classes = target != ignore_index, x.shape[class_dim(x)]
     # Some backends would count a negative index from the end. All refuse one that is too large.
     label = where(counted, where(target < 0, scalar_like(classes, target), target), 0)
     if weight is None:
-        return counted, label, prims.cast(counted, x.dtype)
-    return counted, label, where(counted, pick(_along_classes(weight, x).expand(x.shape), label), 0)
+        return Labels(counted, label, prims.cast(counted, x.dtype))
+    share = pick(_along_classes(weight, x).expand(x.shape), label)
+    return Labels(counted, label, where(counted, share, 0))
 
 
 def pick(x: Tensor, label: Tensor) -> Tensor:
@@ -121,7 +127,7 @@ def _shares_of_the_mean(
     """A mean over labels divides by their weights, and one over probabilities by the rows."""
     if target.is_floating_point():
         return None
-    return labelled(input, target, None if _is_classless(input) else weight, ignore_index)[2]
+    return labelled(input, target, None if _is_classless(input) else weight, ignore_index).share
 
 
 # aten's rules for the arguments.

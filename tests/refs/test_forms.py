@@ -64,7 +64,7 @@ def test_vmap_of_value_and_gradient(info, device, semantics):
         if region in ("ordinary", "broadcast", "non-contiguous", "ties"):
             function, tensors = of_tensors(info, args, **kwargs, semantics=semantics)
             gradient = torch.func.grad(lambda *xs, f=function: f(*xs).sum())
-            batch = [torch.stack([x, (x * 0.5).to(x.dtype)], dim=-1) for x in tensors]
+            batch = [torch.stack([x, x * 0.5 if x.is_floating_point() else x], -1) for x in tensors]
             for f in (function, gradient):
                 looped = torch.stack([f(*(x[..., i] for x in batch)) for i in range(2)])
                 torch.testing.assert_close(

@@ -43,14 +43,16 @@ def assert_matches(spec, sample, got, wanted):
     if not differs.any():
         return
 
-    args = (sample.input, *sample.args, *sample.kwargs.values())
+    args, kwargs = (sample.input, *sample.args), sample.kwargs
+    if spec.through is None:
+        args, kwargs = (*args, *kwargs.values()), {}
     if isinstance(spec.oracle, Pointwise):
         # Only the differing points go to the oracle, which is slow.
         args = tuple(
             x.expand(got.shape)[differs] if torch.is_tensor(x) and x.ndim else x for x in args
         )
         got, wanted, differs = got[differs], wanted[differs], differs[differs]
-    case = spec.oracle.bind(Arguments(args, {}), got.dtype, spec.edges)
+    case = spec.oracle.bind(Arguments(args, kwargs), got.dtype, spec.edges)
     exact = case.expected[VALUE]
     bound = spec.bounds.of("value", got.dtype)
     right = exact.stated & (exact.error(got) <= bound)

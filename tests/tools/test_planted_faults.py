@@ -63,8 +63,8 @@ def test_there_are_many():
 @each_spec
 def test_sound_targets_raise_no_alarm(spec):
     in_float64 = {
-        overload: lambda *args, op=overload: (
-            op(*args) if _is_special(op, args) else _widened(op, args)
+        overload: lambda *args, op=overload, **kwargs: (
+            op(*args, **kwargs) if _is_special(op, args) else _widened(op, args)
         )
         for overload in kernels(spec)
     }
