@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..edges import ANY, Edge, Rule
+from ..samples.draws import LENGTHS
 from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
 from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
 from .expected import VALUE, Expected, Quantity, ulp, widest
@@ -56,7 +57,7 @@ class RowwiseCase(Case):
     """In most rows the cotangent and the tangent pick one element each. The number compared is
     then one entry of the Jacobian or Hessian, so a lost tail shows.
 
-    In every second row of moderate values they are dense, and a derivative has its terms' ULP.
+    In every second short, moderate row they are dense, and a derivative has its terms' ULP.
     """
 
     def __init__(
@@ -87,6 +88,8 @@ class RowwiseCase(Case):
         moderate = is_moderate(self.rows, least=0).all(1, keepdim=True)
         masked = (self.rows == -math.inf) & (not dtype.is_complex)
         regular = (self.rows.isfinite() | masked).all(1) & ~masked.all(1)
+        # A very long row is there for its sum's roundings, which the ULP of many terms would hide.
+        regular &= length <= max(LENGTHS)
         self.dense = moderate & (regular & (number % 2 == 0))[:, None] & bool(self.differentiable)
         outputs = 1 if oracle.outputs == "one" else length
         self.cotangent_rows = self._weights(self.picked_output, outputs, phase=0)
