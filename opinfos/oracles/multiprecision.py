@@ -27,7 +27,7 @@ class Rounded(NamedTuple):
         return cls(value.reshape(shape), remainder.reshape(shape))
 
 
-NO_ANSWER = (math.nan, 0.0)
+NO_ANSWER: tuple[complex, float] = (math.nan, 0.0)
 RAISED = (math.nan, math.nan)
 """No answer, because mpmath raised. The remainder tells the two apart."""
 

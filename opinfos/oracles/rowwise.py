@@ -95,8 +95,8 @@ class RowwiseCase(Case):
         self.cotangent_rows = self._weights(self.picked_output, outputs, phase=0)
         self.tangent_rows = self._weights(picked_input, length, phase=4)
         # A power of two scales each row's cotangent, and so its answers, without a rounding.
-        sizes = powers_of_two((count, 1), self.gradient_dtypes).where(moderate, 1)
-        self.factors = (sizes * signs((count, 1))).masked_fill(
+        scales = powers_of_two((count, 1), self.gradient_dtypes).where(moderate, 1)
+        self.factors = (scales * signs((count, 1))).masked_fill(
             second_occurrences(self.rows)[:, None], 0
         )
         self.cotangent = self._as_result(self.cotangent_rows * self.factors)

@@ -145,8 +145,8 @@ class Comparison:
             unsigned_error = self.expected.error(self.got)
             as_inexact = self.speaks & (unsigned_error <= allowed + own_error + borrowed)
             if known.floor:
-                lost = known.floor * torch.finfo(self.expected.dtype).eps * _SPARE_ULP
-                lost = lost * self.expected.weight
+                eps = torch.finfo(self.expected.dtype).eps
+                lost = self.expected.weight * (known.floor * eps * _SPARE_ULP)
                 as_inexact |= self.speaks & ((self.got - self.expected.value).abs() <= lost)
             excused = covered & (as_inexact | self._agrees_with_stand_in(known))
             self.ways.append((known_way(known.name), excused))
