@@ -218,6 +218,15 @@ def test_the_two_exceptions_to_no_harm():
         assert gradients(overflows_further_on, [0.0]) == [[inf]]
 
 
+def test_logcumsumexp_passes_on_a_nan_that_torch_drops():
+    def program(x):
+        return x.logcumsumexp(0) * nan
+
+    assert gradients(program, [0.0]) == [[0]]
+    with decomps.use():
+        assert math.isnan(gradients(program, [0.0])[0][0])
+
+
 OVERFLOWS = {
     "softmax": lambda x: x.softmax(1),
     "log_softmax": lambda x: x.log_softmax(1),
