@@ -127,6 +127,14 @@ def _squares_out_of_range(case: Case) -> Tensor:
     return (length < limits.smallest_normal**0.5) | (length > limits.smallest_normal**-0.5)
 
 
+def _at_unit_distance(y: Tensor, x: Tensor) -> Tensor:
+    dtype, y, x = torch.atan2(y, x).dtype, y.double(), x.double()
+    size = torch.maximum(y.abs(), x.abs()).detach()
+    flat = (size == 0) | (size == inf)
+    y, x, size = (torch.where(flat, 1, operand) for operand in (y, x, size))
+    return torch.atan2(y / size, x / size).to(dtype)
+
+
 _ATAN2 = OpSpec(
     name="atan2",
     op=refs.atan2,
@@ -169,6 +177,7 @@ _ATAN2 = OpSpec(
             "the gradient does.",
             "gradient",
             _squares_out_of_range,
+            instead=_at_unit_distance,
         ),
         KnownDifference(
             "gradient in the operands' own dtypes",

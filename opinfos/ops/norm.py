@@ -30,6 +30,7 @@ def _samples(draw: Draws) -> Iterator[Sample]:
             yield sample._replace(args=(x, next(others), *rest))
     yield Sample("ordinary", (draw.ordinary((2, 3), (-4, 4)),))
     yield Sample("ordinary", (draw.ordinary((2, 3), (-4, 4)), 3, None, True))
+    yield Sample("ordinary", (draw.ordinary((), (-4, 4)), -1, 0))
     yield Sample("empty", (draw.ordinary((2, 0), (-4, 4)), 3, 1))
     wider = torch.promote_types(draw.dtype, torch.float64)
     yield Sample("mixed dtypes", (draw.ordinary((4, 3), (-4, 4)), 2, 1), kwargs={"dtype": wider})

@@ -109,7 +109,7 @@ def _complex(z: Tensor, ord: float, dims: list[int], *, call: Call) -> Tensor:
         z = where(all_of(isnan(z), isinf(z)), inf, z)
     norm = partial(vector_norm.kernel, keepdim=True, semantics=call.semantics)
     whole = [*dims[: z.ndim], -1] if ord == 2 else [-1]
-    sizes = norm(prims.parts(z), 2, whole).select(-1, 0).clone()
+    sizes = norm(prims.parts(z), 2 if ord else 1, whole).select(-1, 0).clone()
     return sizes if ord == 2 else norm(sizes, ord, dims)
 
 
@@ -120,6 +120,6 @@ def _some_orders_need_an_element(call: Call) -> None:
     given["ord"] = ord = as_real_number(call.name, given["ord"])
     if ord != ord:
         given["input"], given["ord"] = given["input"] * nan, 1
-    for dim in given["dim"] if ord < 0 or ord == inf else ():
+    for dim in given["dim"][: given["input"].ndim] if ord < 0 or ord == inf else ():
         message = f"{call.name}(): this order has no norm over dim {dim}, which is empty"
         require(given["input"].shape[dim] != 0, message)
