@@ -83,7 +83,8 @@ def run(trial: Trial) -> tuple[Request, Verdict | None]:
     """The checker's verdict, or None if ref and aten agree so well that it needs no oracle."""
     spec, call, semantics, depth = trial
     kernel, ref = spec.torch_op, functools.partial(spec.op, semantics=PRESETS[semantics])
-    assert kernel is not None
+    if kernel is None:
+        return _run_against_the_oracle(ref, trial)
     aten = _forward(kernel, trial)
     first = aten if aten.error is None else _forward(ref, trial)
     request = Request("random", call, may_raise=aten.error is not None)
@@ -100,6 +101,20 @@ def run(trial: Trial) -> tuple[Request, Verdict | None]:
         return request, None
     judge = Judge(spec, Standard.DIFFERENTIAL, semantics == "stable", strides=True)
     return request, judge(request, ours, aten)
+
+
+def _run_against_the_oracle(
+    ref: Callable[..., Tensor], trial: Trial
+) -> tuple[Request, Verdict | None]:
+    """For an op that torch lacks. It may refuse only a dtype that its spec does not list."""
+    spec, call, semantics, depth = trial
+    first = _forward(ref, trial)
+    if first.error is not None and call.args[0].dtype not in spec.dtypes:
+        return Request("random", call, may_raise=True), None
+    dtype = call.args[0].dtype if first.error is not None else first.results[VALUE].dtype
+    request = Request("random", call, _first_order(spec).bind(call, dtype, spec.edges))
+    judge = Judge(spec, Standard.REFERENCE, semantics == "stable", strides=False)
+    return request, judge(request, evaluate(ref, request, depth), None)
 
 
 def _agree(spec: OpSpec, ours: Outcome, aten: Outcome) -> bool:
@@ -162,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     started = time.process_time()
     numbers = range(options.start, options.start + options.cases)
-    summary = fuzz(options.seed, numbers, [spec for spec in SPECS.values() if spec.aten])
+    summary = fuzz(options.seed, numbers, list(SPECS.values()))
     for difference in summary.unexplained:
         print(describe(difference, options.seed), end="\n\n")
     seconds = time.process_time() - started

@@ -128,7 +128,8 @@ def _squares_out_of_range(case: Case) -> Tensor:
 
 
 def _at_unit_distance(y: Tensor, x: Tensor) -> Tensor:
-    dtype, y, x = torch.atan2(y, x).dtype, y.double(), x.double()
+    dtype = torch.atan2(y, x).dtype
+    y, x = y.to(dtype).double(), x.to(dtype).double()
     size = torch.maximum(y.abs(), x.abs()).detach()
     flat = (size == 0) | (size == inf)
     y, x, size = (torch.where(flat, 1, operand) for operand in (y, x, size))

@@ -35,6 +35,10 @@ def _samples(draw: Draws) -> Iterator[Sample]:
     wider = torch.promote_types(draw.dtype, torch.float64)
     yield Sample("mixed dtypes", (draw.ordinary((4, 3), (-4, 4)), 2, 1), kwargs={"dtype": wider})
 
+    if draw.dtype.is_floating_point:
+        ends = [torch.finfo(draw.dtype).smallest_normal, 1, torch.finfo(draw.dtype).max]
+        yield Sample("whole range", (draw.tensor(ends), -0.0625))
+
     few = [x for x in special_values(draw.dtype)[:9] if x != -1]
     pairs = twice(draw.tensor(list(itertools.combinations_with_replacement(few, 2))))
     for ord in (2, *_ORDERS):
@@ -90,8 +94,7 @@ def _scale(at: Situation) -> Scale:
 
 def _shares(rows: Tensor) -> Tensor:
     infinite = rows.isinf()
-    signs = rows.real.sign() if not rows.is_complex() else rows.real.sign() + 0j
-    return torch.where(infinite, signs / infinite.sum(-1, keepdim=True), 0)
+    return torch.where(infinite, rows.sign() / infinite.sum(-1, keepdim=True), 0)
 
 
 def _powers_out_of_range(case: Case) -> Tensor:
@@ -141,6 +144,15 @@ _VECTOR_NORM = OpSpec(
             "The value is 0, and so is every derivative. torch's second derivative is NaN.",
             value=0,
             gradient=(0,),
+        ),
+        Edge(
+            "infinite complex elements decide the norm",
+            lambda x, ord: (_extreme(x, ord) == inf) & (ord != 0 and x.is_complex()),
+            ([inf, 1],),
+            "The value is inf.",
+            value=inf,
+            gradient=(ANY,),
+            dtype=torch.complex64,
         ),
         Edge(
             "infinite elements decide the norm, and ord is not 0 or 1",

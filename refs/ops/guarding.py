@@ -34,8 +34,10 @@ def larger_size(x: Tensor, y: Tensor) -> Tensor:
 
 def unit_for(size: Tensor) -> Tensor:
     """A divisor that brings a positive `size` between eps and 1 / eps, where squares are safe."""
-    eps, size = torch.finfo(size.dtype).eps, frozen(size)
-    return where(size < eps, size * (1 / eps), where(size > 1 / eps, size * eps, 1))
+    limits, size = torch.finfo(size.dtype), frozen(size)
+    # A small one is below eps too, so that no quotient is subnormal and rounded.
+    small = where(size < limits.tiny, limits.tiny, size)
+    return where(size < limits.eps, small, where(size * limits.eps > 1, size * limits.eps, 1))
 
 
 def is_complex(call: Call) -> bool:

@@ -39,8 +39,9 @@ def _euclidean(x: Tensor, largest: Tensor, dims: list[int]) -> Tensor:
     y = frozen(x / unit)
     moderate = sqrt(_or_one(prims.sum(y * y, dims)))
     length, direction = moderate * unit, y / moderate
-    along = prims.sum(direction * step(x), dims)
-    across = step(x) - direction * along
+    dx = step(x)
+    along = prims.sum(direction * dx, dims)
+    across = dx - direction * along
     return length + growth(length, along, prims.sum(across * (across / unit / moderate), dims))
 
 
@@ -51,6 +52,9 @@ def _by_powers(x: Tensor, extreme: Tensor, ord: float, dims: list[int], call: Ca
     unit = constant(1, x) if 0 < ord < 1 else extreme
     size = prims.abs(x) / unit
     terms = power(size, ord)
+    if -1 < ord < 0:
+        # A size that overflowed still counts, though its slope is too small to.
+        terms = where(isinf(size), frozen(power(prims.abs(x), ord) / power(unit, ord)), terms)
     leader = terms > prims.sum(terms, dims) * 0.75
     if abs(ord) < 1:
         # Near either end of the range, the leader over `ord` would leave it.

@@ -29,9 +29,11 @@ def hypot(input: Tensor, other: Tensor) -> Tensor:
 def _lengthening(x: Tensor, y: Tensor, length: Tensor) -> Tensor:
     """How the length grows with a step from `(x, y)`, split along that direction and across it."""
     unit = unit_for(larger_size(x, y))
-    moderate = prims.hypot(x / unit, y / unit)
-    cos, sin = frozen(x / unit / moderate), frozen(y / unit / moderate)
-    along, across = cos * step(x) + sin * step(y), cos * step(y) - sin * step(x)
+    a, b = frozen(x / unit), frozen(y / unit)
+    moderate = prims.hypot(a, b)
+    cos, sin = a / moderate, b / moderate
+    dx, dy = step(x), step(y)
+    along, across = cos * dx + sin * dy, cos * dy - sin * dx
     return growth(length, along, across * (across / unit / moderate))
 
 

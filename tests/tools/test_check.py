@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import each_spec, inf, nan
+from support import each_spec, has_entry, inf, nan
 
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
@@ -20,13 +20,28 @@ def report_on():
     return functools.cache(lambda target, name, device: check(target, ops=[name], device=device))
 
 
-@each_spec
-@pytest.mark.parametrize("target", ["refs", "decomps"])
+@pytest.mark.parametrize(
+    ("target", "spec"),
+    [
+        pytest.param(target, spec, id=f"{target}-{name}")
+        for name, spec in SPECS.items()
+        for target in (["refs", "decomps"] if has_entry(spec) else ["refs"])
+    ],
+)
 def test_passes_under_both_presets(report_on, spec, target, device):
     report = report_on(target, spec.name, device)
     assert report.passed, render(report)
     assert len(report.cells) == 2 * len(spec.dtypes)
     assert all(cell.checked > 10 for cell in report.cells)
+
+
+def test_an_op_with_no_entry_is_not_covered_by_the_table():
+    report = check("decomps", ops=["relu", "sqrt"], dtypes=["float32"], semantics="stable")
+    assert report.passed, render(report)
+    assert [(cell.op, cell.checked > 0) for cell in report.cells] == [
+        ("relu", True),
+        ("sqrt", False),
+    ]
 
 
 MENDED_IN = {

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from .... import decomps
+from ....decomps.lowering import LOWERINGS
 from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
+from ....refs import prims
 from ....refs.semantics import PRESETS
 from ...compat.overloads import (
     TORCH_TABLE_SOURCE,
@@ -161,6 +163,18 @@ class TorchDecomps(TableTarget):
         return Depth(tried is None or "backward through prims." not in str(tried.error))
 
 
+def _needs_a_lowering(spec: OpSpec, request: Request) -> bool:
+    met = []
+
+    def note(x: Any, *rest: object) -> Any:
+        met.append(x)
+        return x
+
+    with prims.lowered(dict.fromkeys(LOWERINGS, note)):
+        evaluate(spec.op, request, Depth.VALUE)
+    return bool(met)
+
+
 class Decomps(TableTarget):
     def __init__(self) -> None:
         self.traits = _own("decomps")
@@ -178,7 +192,7 @@ class Decomps(TableTarget):
         ]
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:
-        # The lowered pow promises its gradient at ordinary points only. Every other entry is its
+        # A lowering promises its gradient at ordinary points only. Without one, an entry is its
         # ref, whose higher derivatives the target `refs` checks.
-        lowered = spec.name == "pow" and request.region != "ordinary"
+        lowered = request.region != "ordinary" and _needs_a_lowering(spec, request)
         return Depth.VALUE if lowered else Depth.GRADIENT
