@@ -71,7 +71,9 @@ def test_other_backends_get_a_refs_primitives():
 
 
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((64, 4001), 1), ((4000, 64), 0)], ids=["inner", "outer"]
+    ("shape", "dim"),
+    [((64, 4001), 1), ((64, 4096), 1), ((4000, 64), 0)],
+    ids=["inner", "blocks", "outer"],
 )
 def test_roundings_do_not_pile_up_along_a_long_row(shape, dim):
     """Equal terms round the same way at every step, which is a running sum's worst case."""
