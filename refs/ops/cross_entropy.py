@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..compat.dtensors import is_dtensor, picked_across_devices
+from ..compat.dtensors import is_dtensor, picked_across_devices, replicated_beside
 from ..compat.nodes import is_cheap_to_read
 from ..compat.tracing import known, require_all
 from ..core import Call, loss, quirk, variant
@@ -188,6 +188,13 @@ def _the_targets_shape_decides_its_kind(call: Call) -> None:
         if weight.dtype != x.dtype:
             raise RuntimeError(f"{name}(): the input is {x.dtype}, but weight is {weight.dtype}")
     _require_labels_in_range(name, target, classes, given["ignore_index"])
+
+
+@quirk(cross_entropy)
+def _plain_tensors_are_the_same_in_every_process(call: Call) -> None:
+    for name in call.operands[1:]:
+        if not is_dtensor(plain := call.arguments[name]):
+            call.arguments[name] = replicated_beside(plain, call.arguments["input"])
 
 
 def _require_one_label_a_row(name: str, x: Tensor, target: Tensor) -> None:

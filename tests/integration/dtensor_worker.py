@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from edge_program import CASES, INF, RefProgram, make_inputs
 from torch._ops import OpOverload
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import loss_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,6 +28,19 @@ VOCABULARY_OPS = {
     "logsumexp_under_use": lambda x: _under_use(torch.logsumexp, x),
     "log_softmax_under_use": lambda x: _under_use(torch.log_softmax, x),
 }
+
+
+def cross_entropy_under_use(x):
+    labels, weight = torch.tensor([4, 4, -100]), torch.arange(6.0)
+    if isinstance(x, DTensor):
+        labels, weight = (DTensor.from_local(y, x.device_mesh) for y in (labels, weight))
+    with decomps.use():
+        return F.cross_entropy(x, labels, weight)
+
+
+def plain_labels_under_use(x):
+    with decomps.use():
+        return F.cross_entropy(x, torch.tensor([2, 3]))
 
 
 HELPERS = {
@@ -139,8 +154,11 @@ def main(rank, folder):
         "vocabulary": {name: measure(mesh, op, [LOGITS]) for name, op in VOCABULARY_OPS.items()},
         "one_word": {name: measure(mesh, op, [ONE_WORD]) for name, op in VOCABULARY_OPS.items()},
         "compiled": measure_compiled(mesh),
+        "cross_entropy": measure(mesh, cross_entropy_under_use, [LOGITS]),
         "helpers": {name: measure(mesh, seeded(f, rank), [LOGITS]) for name, f in HELPERS.items()},
     }
+    with loss_parallel():
+        report["loss_parallel"] = measure(mesh, plain_labels_under_use, [UNEVEN])
     torch.save(report, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -94,6 +94,19 @@ def test_a_sharded_dimension_costs_one_number_a_row_and_no_gather(reports, name)
         assert len(measured["backward"]) <= 3
 
 
+def test_cross_entropy_under_use_gathers_no_vocabulary(reports):
+    expected = on_one_device(dtensor_worker.cross_entropy_under_use, [LOGITS])
+    for measured in (report["cross_entropy"] for report in reports):
+        assert_same_results(measured["results"], expected)
+        assert set(measured["forward"] + measured["backward"]) == {("all_reduce", len(LOGITS))}
+
+
+def test_loss_parallel_takes_plain_labels_under_use(reports):
+    expected = on_one_device(dtensor_worker.plain_labels_under_use, [UNEVEN])
+    for report in reports:
+        torch.testing.assert_close(report["loss_parallel"]["results"], expected)
+
+
 @pytest.mark.parametrize("name", HELPERS)
 def test_helpers_act_as_on_one_device_with_the_noise_of_the_first_process(reports, name):
     expected = on_one_device(seeded(HELPERS[name], 0), [LOGITS])
