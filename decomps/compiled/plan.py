@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from ...refs import prims
 from ...refs.compat.tracing import is_symbolic
+from ...refs.core import loss
 from ...refs.semantics import Semantics
 from ..catalog import Overload, select
 from ..choices import Choice
@@ -51,6 +52,8 @@ class Plan:
     def _has_own_gradient(self, overload: Overload) -> bool:
         """Whether its gradient, under these semantics, is not torch's own formula."""
         op = overload.entry.op
+        if op is not None and isinstance(op.signature, loss):
+            return True  # Autograd would take a composite apart before the table could see it.
         conventions = ("edge_gradients", *(() if op is None else op.signature.conventions))
         return any(getattr(self.semantics, name) != "aten" for name in conventions)
 

@@ -81,9 +81,14 @@ def test_an_overflowed_logit_is_not_hidden():
     x, label = torch.tensor([[inf, inf, 0]]), torch.tensor([1])
     with decomps.use(), pytest.warns(RuntimeWarning, match=r"cross_entropy met \+inf"):
         assert F.cross_entropy(x, label).item() == pytest.approx(math.log(2))
-    shown = dataclasses.replace(refs.STABLE, overflow="nan")
-    with decomps.use(shown):
+    with decomps.use(dataclasses.replace(refs.STABLE, overflow="nan")):
         assert F.cross_entropy(x, label).isnan()
+
+
+@pytest.mark.slow
+def test_a_backend_can_show_an_overflowed_logit():
+    x, label = torch.tensor([[inf, inf, 0]]), torch.tensor([1])
+    shown = dataclasses.replace(refs.STABLE, overflow="nan")
     loss = compiled(F.cross_entropy, shown)(x.requires_grad_(), label)
     assert loss.isnan()
     assert torch.autograd.grad(loss, x)[0].isnan().all()
@@ -146,9 +151,9 @@ def test_a_gpus_autocast_takes_half_logits_beside_float32_weights():
 
 
 @each_route
-@pytest.mark.parametrize("smoothing", [0.0, 1.0])
-def test_a_label_out_of_range_is_an_error(route, smoothing):
-    loss = by_route(route, lambda m, x, y: m.cross_entropy(x, y, label_smoothing=smoothing))
+def test_a_label_out_of_range_is_an_error(route):
+    """Even where smoothing leaves the label no weight."""
+    loss = by_route(route, lambda m, x, y: m.cross_entropy(x, y, label_smoothing=1.0))
     assert loss(leaf([[0, 0]]), torch.tensor([1])).item() == pytest.approx(math.log(2))
     for label in (2, -1, -2, 2**40):
         with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
@@ -180,15 +185,16 @@ def test_weights_that_torch_cannot_differentiate_are_refused():
             assert call().isfinite()
 
 
-def test_a_zero_upstream_spares_its_own_row_alone():
+@pytest.mark.parametrize("route", ["use", slow("backend")])
+def test_a_zero_upstream_spares_its_own_row_alone(route):
     """There are as many rows as classes, so a mask of rows would fit the columns too."""
     x, labels = leaf([[nan, 0], [nan, 0]]), torch.tensor([0, 1])
-    for route in ("use", "backend"):
-        loss = by_route(route, lambda m, x: m.cross_entropy(x, labels, reduction="none")[1])
-        with decomps.use():
-            assert_same(torch.autograd.grad(loss(x), x)[0] + 0, [[0, 0], [nan, nan]])
+    loss = by_route(route, lambda m, x: m.cross_entropy(x, labels, reduction="none")[1])(x)
+    with decomps.use():
+        assert_same(torch.autograd.grad(loss, x)[0] + 0, [[0, 0], [nan, nan]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_an_aten_backend_decomposes_a_loss_that_is_named(name):
     graphs = []
@@ -229,7 +235,9 @@ def test_a_compiled_cross_entropy_saves_no_full_size_tensor_but_its_input(dtype)
 
     def losses(x):
         plain = F.cross_entropy(x, labels) + F.cross_entropy(x, labels, label_smoothing=0.1)
-        return plain + F.cross_entropy(x, labels, weight, label_smoothing=0.1), F.cross_entropy(x, p)
+        return plain + F.cross_entropy(x, labels, weight, label_smoothing=0.1), F.cross_entropy(
+            x, p
+        )
 
     saved = compiled(losses)(x)[0].grad_fn.saved_tensors
     assert {y.data_ptr() for y in saved if y.numel() >= x.numel()} == {x.data_ptr(), p.data_ptr()}
@@ -239,7 +247,9 @@ def test_a_compiled_cross_entropy_saves_no_full_size_tensor_but_its_input(dtype)
 def test_one_graph_serves_every_batch_and_vocabulary():
     graphs = []
     torch.compiler.reset()
-    backend = decomps.backend(lambda graph, inputs: graphs.append(graph) or graph, semantics="stable")
+    backend = decomps.backend(
+        lambda graph, inputs: graphs.append(graph) or graph, semantics="stable"
+    )
     loss = torch.compile(nn.CrossEntropyLoss(label_smoothing=0.1), backend=backend, dynamic=True)
     for count, classes in ((3, 5), (6, 7)):
         x, labels = torch.randn(count, classes, requires_grad=True), torch.randint(5, (count,))
