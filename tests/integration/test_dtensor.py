@@ -19,6 +19,7 @@ from dtensor_worker import (
     upstream,
 )
 from edge_program import CASES, LOOPBACK, assert_same, assert_same_results, make_inputs
+from support import ROOT
 
 from primrefs import decomps
 
@@ -29,7 +30,7 @@ def reports(tmp_path_factory):
     workers = [
         subprocess.Popen(
             [sys.executable, dtensor_worker.__file__, str(rank), str(folder)],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT / "tests")},
         )
         for rank in range(2)
     ]
