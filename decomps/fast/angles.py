@@ -37,7 +37,10 @@ def _acosh(steps: Steps, call: Call, x: Tensor) -> Traced:
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         return [_over(upstream, sqrt(x + 1) * sqrt(x - 1))]
 
-    return Traced(prims.acosh(x), backward)
+    # Inductor's vector kernel overflows in x * x, so a huge x goes by half its angle.
+    huge = x > 2.0**60
+    angle = prims.acosh(where(huge, sqrt(x * 0.5), x))
+    return Traced(where(huge, angle * 2, angle), backward)
 
 
 @compiled(atan2)
@@ -47,7 +50,8 @@ def _atan2(steps: Steps, call: Call, y: Tensor, x: Tensor) -> Traced:
         up, down = scales_for(size)
         scale = up * down
         a, b = y * scale, x * scale
-        square, flat = a * a + b * b, any_of(size == 0, size == math.inf, upstream == 0)
-        return [where(flat, 0, upstream * (side / square) * scale) for side in (b, -a)]
+        inverse = prims.reciprocal(a * a + b * b)
+        flat = any_of(size == 0, size == math.inf, upstream == 0)
+        return [where(flat, 0, upstream * (side * inverse) * scale) for side in (b, -a)]
 
     return Traced(prims.atan2(y, x), backward)

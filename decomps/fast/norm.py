@@ -14,6 +14,8 @@ from .route import Traced, compiled
 from .rows import has_rows
 from .steps import Steps
 
+_HUGE = 2.0**900
+
 
 def _is_euclidean(call: Call) -> bool:
     return call.arguments["ord"] == 2 and has_rows(call)
@@ -23,7 +25,8 @@ def _is_euclidean(call: Call) -> bool:
 def _in_two_passes(steps: Steps, call: Call, x: Tensor, ord: float, dims: list[int]) -> Traced:
     up, down = scales_for(steps.amax(prims.abs(x), dims))
     y = x * (up * down)
-    return _traced(steps, x, dims, prims.sqrt(steps.sum(y * y, dims)), up, down)
+    infinities = steps.sum(where(isinf(x), 1, prims.constant(0, x)), dims, exact=True)
+    return _traced(steps, prims.sqrt(steps.sum(y * y, dims)), up, down, infinities)
 
 
 def _fits_in_float64(call: Call) -> bool:
@@ -32,22 +35,25 @@ def _fits_in_float64(call: Call) -> bool:
 
 @fast_path(vector_norm, kind="inductor", accepts=_fits_in_float64)
 def _in_one_pass(steps: Steps, call: Call, x: Tensor, ord: float, dims: list[int]) -> Traced:
-    wide = cast(x, torch.float64)
-    length = prims.sqrt(prims.sum(wide * wide, dims))
+    """An infinite square is a number so large that the sum counts those alone."""
+    square = cast(x, torch.float64) * cast(x, torch.float64)
+    total = prims.sum(where(square > _HUGE, _HUGE, square), dims)
+    length = prims.sqrt(total)
     up, down = scales_for(cast(length, x.dtype))
-    return _traced(steps, x, dims, cast(length * (up * down), x.dtype), up, down)
+    scaled, infinities = (cast(y, x.dtype) for y in (length * (up * down), total / _HUGE))
+    return _traced(steps, scaled, up, down, infinities)
 
 
-def _traced(
-    steps: Steps, x: Tensor, dims: list[int], scaled: Tensor, up: Tensor, down: Tensor
-) -> Traced:
+def _traced(steps: Steps, scaled: Tensor, up: Tensor, down: Tensor, infinities: Tensor) -> Traced:
     """`scaled` is the norm times `up` and `down`, and is infinite only if an element is."""
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        infinite = where(isinf(x), 1, prims.constant(0, x))
-        share = upstream / steps.sum(infinite, dims, exact=True)
-        limit = where(x == math.inf, share, where(x == -math.inf, -share, 0))
-        flat = any_of(scaled == 0, scaled == math.inf, upstream == 0)
-        return [where(flat, limit, x * up * (upstream / scaled) * down)]
+        factor = where(any_of(scaled == 0, scaled == math.inf), 0, upstream / scaled)
+        # Unless they are stored, a row's numbers are worked out again for each of its vectors.
+        share, factor, first, last = map(steps.stored, (upstream / infinities, factor, up, down))
+        slope = where(
+            x == math.inf, share, where(x == -math.inf, -share, x * first * factor * last)
+        )
+        return [where(upstream == 0, 0, slope)]
 
     return Traced(scaled / (up * down), backward)

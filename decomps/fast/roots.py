@@ -41,11 +41,11 @@ def _hypot(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
         size = larger_size(x, y)
         up, down = scales_for(size)
         a, b = x * (up * down), y * (up * down)
-        length = prims.sqrt(a * a + b * b)
+        inverse = prims.reciprocal(prims.sqrt(a * a + b * b))
         share = where(prims.abs(x) == prims.abs(y), upstream * 0.5, upstream)
 
         def gradient(side: Tensor) -> Tensor:
-            slope = side * up / length * down
+            slope = side * up * inverse * down
             found = where(prims.isinf(side), share * sign(side), upstream * slope)
             return where(any_of(size == 0, upstream == 0), 0, found)
 

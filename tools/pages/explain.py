@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ... import decomps, refs
+from ... import refs
+from ...decomps.lowering import LOWERINGS
 from ...opinfos.ops import SPECS
 from ...opinfos.spec import OpSpec
+from ...refs.core.routes import Route
 from ..checking.answers import edge_requests, show_gradients, show_value
 from ..checking.evaluation import Depth, evaluate
 from ..checking.source import show_call
@@ -43,7 +45,8 @@ def traced_graph(spec: OpSpec, semantics: refs.Semantics = refs.STABLE) -> str:
     def definition(xs: list[Tensor]) -> Tensor:
         return spec.op(*xs, *call.args[len(xs) :], **call.kwargs, semantics=semantics)
 
-    graph = make_fx(definition, decomps.table(semantics=semantics))(tensors).graph
+    with Route(LOWERINGS).taken():
+        graph = make_fx(definition)(tensors).graph
     graph.eliminate_dead_code()
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     names = dict(zip(inputs, spec.oracle.operand_names, strict=False))
