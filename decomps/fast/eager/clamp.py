@@ -87,7 +87,7 @@ def _keeps_zeros(x: Tensor, low: float | None, high: float | None) -> bool:
 
 def _by_tensors(x: Tensor, min: Any, max: Any, keeps_tie: bool) -> Solved | None:
     bounds = [bound for bound in (min, max) if bound is not None]
-    if not all(isinstance(bound, Tensor) and bound.dtype == x.dtype for bound in bounds):
+    if not all(isinstance(bound, Tensor) for bound in bounds):
         return None
     has_min, has_max = min is not None, max is not None
     needs_min, needs_max = has_min and min.requires_grad, has_max and max.requires_grad

@@ -25,7 +25,7 @@ def _times_log(
     like = x if isinstance(x, Tensor) else y
     numbers = [None if isinstance(z, Tensor) else rounded(z, like.dtype) for z in (x, y)]
     given = [z if n is None else like.new_full((), n) for z, n in zip((x, y), numbers, strict=True)]
-    if not all(isinstance(z, Tensor) and z.dtype == like.dtype for z in given):
+    if not all(isinstance(z, Tensor) for z in given):
         return None
     x, y = given
     needs_x, needs_y = x.requires_grad, y.requires_grad

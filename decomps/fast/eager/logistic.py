@@ -34,7 +34,7 @@ def _logistic(semantics: Semantics, x: Tensor) -> Solved:
         # The slope is even, and 1 less the sigmoid of a negative number does not cancel.
         return [_sigmoid_backward(upstream, logistic(x.abs().neg_()))]
 
-    return Solved(logistic(x), lambda *given: in_slabs(gradient, *given), copies_operands=True)
+    return Solved(logistic(x), lambda *given: in_slabs(gradient, *given), copies_input=True)
 
 
 @eager(logsigmoid)

@@ -35,6 +35,12 @@ def excess(terms: Tensor, dims: Sequence[int]) -> Tensor:
     return total.sub_(rest).round_().sub_(1).add_(rest)
 
 
+def totals(dims: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's maximum, and the `excess` of its shifted exponentials."""
+    maximum = x.amax(dims, True)
+    return maximum, excess(exp_(gaps(x, maximum, surely_finite(maximum))), dims)
+
+
 def _in_limits(maximum: Tensor, share: Tensor) -> Tensor:
     """`share`, but 0 where the maximum is -inf, and NaN where it is NaN."""
     return where_above(maximum, -math.inf, share).where(maximum == maximum, math.nan)
@@ -48,10 +54,6 @@ def _logsumexp(
     if dims is None:
         return None
 
-    def totals(x: Tensor) -> Gradients:
-        maximum = x.amax(dims, keepdim=True)
-        return maximum, excess(exp_(gaps(x, maximum, surely_finite(maximum))), dims)
-
     def gradient(x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor) -> Gradients:
         share = upstream / (rest + 1)
         if surely_finite(maximum):
@@ -63,7 +65,7 @@ def _logsumexp(
         return in_slabs(gradient, x, upstream.reshape(rest.shape), maximum, rest, dims=dims)
 
     shows_overflow = semantics.overflow == "nan"
-    maximum, rest = in_slabs(totals, x, dims=dims)
+    maximum, rest = in_slabs(functools.partial(totals, dims), x, dims=dims)
     value = rest.log1p().add_(maximum).to(x.dtype).contiguous()
     return Solved(value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims)
 
@@ -86,8 +88,6 @@ def _add_in_log_space(
                 share.masked_fill_((a == math.inf) & (b == math.inf), math.nan)
         return of_a.mul_(share), of_b.mul_(share)
 
-    if a.dtype != b.dtype:
-        return None
     return Solved(kernel(a, b), lambda *given: in_slabs(gradients, *given))
 
 

@@ -23,7 +23,7 @@ def _power(semantics: Semantics, x: Any, y: Any) -> Solved | None:
         return _to_a_number(x, rounded(y, x.dtype))
     if not isinstance(x, Tensor):
         return _of_a_number(rounded(x, y.dtype), y)
-    return _of_tensors(x, y) if x.dtype == y.dtype else None
+    return _of_tensors(x, y)
 
 
 def _of_tensors(x: Tensor, y: Tensor) -> Solved:

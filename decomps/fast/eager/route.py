@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ....refs import prims
 from ....refs.compat.tracing import beyond_reverse_mode
-from ....refs.core import Call, Op, elementwise, fast_path, rowwise
+from ....refs.core import Call, Op, elementwise, fast_path, loss, rowwise
 from ....refs.core.promotion import FLOATS
 from ....refs.core.routes import Route
 from ....refs.semantics import Semantics
 from ...compat.kernels import are_plain, bare_apply, without_grad
+from ..route import Traced
+from ..steps import Steps
 
 Gradients = Sequence[Tensor | None]
 
@@ -30,8 +32,8 @@ class Solved(NamedTuple):
     kept: tuple[Tensor, ...] = ()
     dims: Sequence[int] = ()
     """Those of a row."""
-    copies_operands: bool = False
-    """torch does not save this op's operands, so a program may overwrite them."""
+    copies_input: bool = False
+    """torch does not save this op's first operand, so a program may overwrite it."""
     stand_in: Callable[..., Tensor] | None = None
     """If given, the one operand is neither saved nor passed to `backward`. From `kept`, this makes
     a tensor at which the definition has the same derivatives."""
@@ -40,7 +42,7 @@ class Solved(NamedTuple):
 eager = functools.partial(fast_path, kind="eager")
 """Attaches a function from the semantics and the op's arguments to a `Solved`, or to None.
 
-It sees plain tensors on one device, none of them empty, and all floats among them of one dtype.
+It sees plain tensors on one device, none of them empty, and all but labels of one float dtype.
 It runs without autograd. A call that it answers with None runs the definition.
 """
 
@@ -68,24 +70,33 @@ def is_atens(op: Op[...], semantics: Semantics, args: Sequence[Any]) -> bool:
 def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any) -> Tensor | None:
     """The result by the op's fast path, if that takes the call. The arguments have valid types."""
     path, operands = op.fast_paths.get("eager"), [x for x in args if isinstance(x, Tensor)]
-    if path is None or not are_plain(*operands) or not _are_alike(*operands):
+    if path is None or not are_plain(*operands) or not _are_alike(op, *operands):
         return None
     solved: Solved | None = without_grad(path.function, semantics, *args, **kwargs)
     if solved is None:
         return None
     if not is_tracked(operands):
         return solved.value
-    if solved.copies_operands:
-        operands = [x.clone() for x in operands]
+    if solved.copies_input:
+        operands = [operands[0].clone(), *operands[1:]]
     blanks = [... if isinstance(x, Tensor) else x for x in args]
     return _node_of(op)((solved, (op, semantics, blanks, kwargs)), *operands)
 
 
-def _are_alike(first: Tensor, *others: Tensor) -> bool:
+def _are_alike(op: Op[...], first: Tensor, *others: Tensor) -> bool:
     for x in others:
-        if x.device != first.device or x.dtype not in (first.dtype, torch.int64) or not x.numel():
+        is_label = x.dtype == torch.int64 and x is others[0] and isinstance(op.signature, loss)
+        if x.device != first.device or not (x.dtype == first.dtype or is_label) or not x.numel():
             return False
     return first.dtype in FLOATS and first.numel() > 0
+
+
+def as_compiled(
+    op: Op[...], semantics: Semantics, x: Tensor, *args: Any, kind: str = "compiled"
+) -> Traced:
+    """The op's path for compilers, step by step. That is slow, but right at every edge."""
+    call = Call(op.name, semantics, {}, None, False, FLOATS, False, dtype=x.dtype)
+    return Traced(*op.fast_paths[kind].function(Steps(x.dtype, x.device), call, x, *args))
 
 
 @dataclass(frozen=True)
@@ -93,9 +104,13 @@ class Eager(Route):
     """Serves the calls that come by a ref or an adapter, or whose operands need promotion."""
 
     def shortcut(self, op: Op[...], call: Call) -> Tensor | None:
-        arguments = {name: x for name, x in call.arguments.items() if name != "inplace"}
-        if arguments.get("dtype") is not None:
-            arguments["dtype"] = None  # The signature has applied it.
+        # The signature has applied these.
+        arguments = {k: x for k, x in call.arguments.items() if k not in ("inplace", "dtype")}
+        if arguments.pop("per_batch", False):
+            if arguments["reduction"] != "sum":
+                return None
+            arguments["reduction"] = "batchmean"
+        arguments.update({k: None for k in ("size_average", "reduce") if k in arguments})
         if call.dtype in FLOATS and isinstance(op.signature, elementwise):
             for name in call.operands:
                 if isinstance(arguments[name], Tensor) and arguments[name].is_floating_point():

@@ -5,13 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ....refs.core import Call
-from ....refs.core.promotion import FLOATS
 from ....refs.ops.scan import logcumsumexp
 from ....refs.semantics import Semantics
 from ..route import Traced
-from ..steps import Steps
-from .route import Gradients, Solved, eager
+from .route import Gradients, Solved, as_compiled, eager
 from .steps import in_slabs, may_read, replace_, surely_above, surely_finite, where_above
 
 _REACH = 600
@@ -27,9 +24,7 @@ def _logcumsumexp(semantics: Semantics, x: Tensor, dim: int) -> Solved | None:
     dim %= x.ndim
 
     def in_log_space(x: Tensor) -> Traced:
-        call = Call(logcumsumexp.name, semantics, {}, None, False, FLOATS, False, dtype=x.dtype)
-        path = logcumsumexp.fast_paths["inductor"].function
-        return Traced(*path(Steps(x.dtype, x.device), call, x, dim))
+        return as_compiled(logcumsumexp, semantics, x, dim, kind="inductor")
 
     def value(x: Tensor) -> Gradients:
         if _is_within_reach(x):

@@ -22,18 +22,14 @@ _nan_to_num_into = unhooked(aten.nan_to_num.out)
 
 
 @eager(maximum)
-def _larger(semantics: Semantics, a: Tensor, b: Tensor) -> Solved | None:
-    if a.dtype != b.dtype:
-        return None
+def _larger(semantics: Semantics, a: Tensor, b: Tensor) -> Solved:
     value, needed = _maximum(a, b), (a.requires_grad, b.requires_grad)
     _sign_zeros(value, a, b, torch.bitwise_and)
     return Solved(value, lambda upstream, a, b: to_the_larger(upstream, a, b, needed))
 
 
 @eager(minimum)
-def _smaller(semantics: Semantics, a: Tensor, b: Tensor) -> Solved | None:
-    if a.dtype != b.dtype:
-        return None
+def _smaller(semantics: Semantics, a: Tensor, b: Tensor) -> Solved:
     value, needed = _minimum(a, b), (a.requires_grad, b.requires_grad)
     _sign_zeros(value, a, b, torch.bitwise_or)
     return Solved(value, lambda upstream, a, b: to_the_larger(upstream, b, a, needed))

@@ -44,13 +44,13 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
                 return (weights.div_(total) if is_long else weights,)
         maximum = x.amax(dim, True)
         weights = _softmax(gaps(x, maximum, False), dim, False)
-        factor = _row_factor(semantics, maximum)
+        factor = row_factor(semantics, maximum)
         return weights.mul_(factor / weights.sum(dim, True) if is_long else factor), maximum
 
     def gradients(upstream: Tensor, weights: Tensor, maximum: Tensor | None = None) -> Gradients:
         gradient = _softmax_backward(upstream, weights, dim, weights.dtype)
         gradient.addcmul_(weights, _miss(gradient, dim), value=-1)
-        return [gradient if maximum is None else _flat_in_limits(semantics, gradient, maximum)]
+        return [gradient if maximum is None else flat_in_limits(semantics, gradient, maximum)]
 
     if not is_half:
         kept = weights_of(x)
@@ -61,7 +61,7 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
     if value is None or not surely_finite(value.select(dim, 0)):
         (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
     backward = functools.partial(in_slabs, lambda g, x: gradients(g, *weights_of(x)), dims=dims)
-    return Solved(value, backward, dims=dims, copies_operands=True)
+    return Solved(value, backward, dims=dims, copies_input=True)
 
 
 @eager(log_softmax)
@@ -75,13 +75,13 @@ def _logs(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solve
         """`x` is the input if that is of a half type, and otherwise the result."""
         is_finite, top = surely_finite(maximum), maximum if is_half else rest.log1p().neg_()
         gradient = gradient_of_logs(upstream, gaps(x, top, is_finite), rest, dim)
-        return [gradient if is_finite else _flat_in_limits(semantics, gradient, maximum)]
+        return [gradient if is_finite else flat_in_limits(semantics, gradient, maximum)]
 
     backward = functools.partial(in_slabs, gradients, dims=dims)
     forward = functools.partial(logs_of, semantics, dim)
     value, rest, maximum = in_slabs(forward, x.contiguous(), dims=dims)
     if is_half:
-        return Solved(value, backward, (rest, maximum), dims, copies_operands=True)
+        return Solved(value, backward, (rest, maximum), dims, copies_input=True)
     return Solved(value, backward, (value, rest, maximum), dims, stand_in=_from_logs)
 
 
@@ -91,7 +91,7 @@ def logs_of(semantics: Semantics, dim: int, x: Tensor) -> tuple[Tensor, Tensor, 
     is_finite = surely_finite(maximum)
     gap = gaps(x, maximum, is_finite)
     rest = excess(exp(gap), [dim])
-    shift = rest.log1p() if is_finite else rest.log1p() - _row_factor(semantics, maximum).log()
+    shift = rest.log1p() if is_finite else rest.log1p() - row_factor(semantics, maximum).log()
     return gap.sub_(shift), rest, maximum
 
 
@@ -112,16 +112,16 @@ def _miss(gradient: Tensor, dim: int) -> Tensor:
 # Rows whose maximum is not finite.
 
 
-def _row_factor(semantics: Semantics, maximum: Tensor) -> Tensor:
+def row_factor(semantics: Semantics, maximum: Tensor) -> Tensor:
     """1, or 0 for a row that is all -inf, or NaN as the semantics say."""
     overflowed = 1 if semantics.overflow == "limit" else math.nan
     masked = 0 if semantics.masked_row == "zeros" else math.nan
     return replace_(maximum.masked_fill(maximum.isfinite(), 1), math.nan, overflowed, masked)
 
 
-def _flat_in_limits(semantics: Semantics, gradient: Tensor, maximum: Tensor) -> Tensor:
+def flat_in_limits(semantics: Semantics, gradient: Tensor, maximum: Tensor) -> Tensor:
     """A row that is given its limit has no gradient, and one that is NaN has NaN."""
-    by_row = _row_factor(semantics, maximum) * 0
+    by_row = row_factor(semantics, maximum) * 0
     return torch.where(maximum.isfinite(), gradient, by_row, out=gradient)
 
 

@@ -34,12 +34,25 @@ def surely_above(x: Tensor, limit: float) -> bool:
     return may_read(x) and x.min().item() > limit
 
 
+def surely_between(x: Tensor, low: float, high: float) -> bool:
+    if not may_read(x):
+        return False
+    least, greatest = x.aminmax()
+    return low < least.item() and greatest.item() < high
+
+
 # Arithmetic that stands in for slower kernels.
 
 
 def where_above(x: Tensor, limit: float, chosen: Tensor) -> Tensor:
     """0 where `x <= limit`, and `chosen` elsewhere."""
     result: Tensor = _threshold_backward(chosen, x, limit)
+    return result
+
+
+def zero_unless_above_(chosen: Tensor, x: Tensor, limit: float) -> Tensor:
+    """`where_above`, in place."""
+    result: Tensor = _threshold_backward_into(chosen, x, limit, grad_input=chosen)
     return result
 
 
@@ -112,14 +125,14 @@ def in_slabs(
     if cut is None:
         if first.dtype not in HALVES:
             return function(*tensors)
-        results = function(*map(_widened, tensors))
+        results = function(*map(widen, tensors))
         return [x if x is None or x.shape != first.shape else x.to(first.dtype) for x in results]
 
     dim, step = cut
     wholes: list[Tensor | None] = []
     for start in range(0, first.shape[dim], step):
         length = min(step, first.shape[dim] - start)
-        parts = function(*(_widened(_slab(x, dim, start, length)) for x in tensors))
+        parts = function(*(widen(_slab(x, dim, start, length)) for x in tensors))
         wholes = wholes or [x if x is None else _whole(x, first, dim) for x in parts]
         for whole, part in zip(wholes, parts, strict=True):
             if whole is not None and part is not None:
@@ -127,7 +140,7 @@ def in_slabs(
     return wholes
 
 
-def _widened(x: Tensor) -> Tensor:
+def widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALVES else x
 
 

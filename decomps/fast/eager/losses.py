@@ -1,0 +1,114 @@
+"""kl_div and binary_cross_entropy_with_logits, where every loss is finite."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ....refs.core.outputs import strided_like
+from ....refs.ops.losses import binary_cross_entropy_with_logits, kl_div, outcome_weights
+from ....refs.semantics import Semantics
+from .logistic import logistic
+from .route import Gradients, Solved, eager
+from .steps import (
+    exp_,
+    in_slabs,
+    may_read,
+    replace_,
+    surely_finite,
+    where_above,
+    widen,
+    zero_unless_above_,
+)
+
+
+def _reduced(
+    losses: Tensor, gradients: Callable[..., Gradients], reduction: str, layout: Sequence[Tensor]
+) -> Solved | None:
+    """`gradients` takes the input, each loss's upstream gradient, and the other operands."""
+    total, dtype = losses.sum(), layout[0].dtype
+    if not math.isfinite(total.item()):
+        return None
+    rows = losses.shape[0] if losses.ndim else 1
+    count = {"mean": losses.numel(), "batchmean": rows}.get(reduction, 1)
+
+    def backward(upstream: Tensor, x: Tensor, *others: Tensor) -> Gradients:
+        return in_slabs(gradients, x, upstream if count == 1 else widen(upstream) / count, *others)
+
+    if reduction == "none":
+        return Solved(strided_like(losses.to(dtype), layout), backward)
+    return Solved((total if count == 1 else total / count).to(dtype), backward)
+
+
+@eager(kl_div)
+def _kl_div(
+    semantics: Semantics,
+    x: Tensor,
+    target: Tensor,
+    size_average: Any,
+    reduce: Any,
+    reduction: str,
+    log_target: bool,
+) -> Solved | None:
+    if not may_read(x) or x.shape != target.shape:
+        return None
+    needs_x, needs_target = x.requires_grad, target.requires_grad
+
+    def gradients(x: Tensor, upstream: Tensor, target: Tensor) -> Gradients:
+        p, by_x, by_target = target.exp() if log_target else target, None, None
+        if needs_x:
+            by_x = zero_unless_above_(p * -upstream, p, 0)
+        if needs_target:
+            slope = (target - x).add_(1).mul_(p) if log_target else p.log().sub_(x).add_(1)
+            by_target = zero_unless_above_(slope.mul_(upstream), p, 0)
+        return by_x, by_target
+
+    wide_x, wide = widen(x), widen(target)
+    if log_target:
+        p = wide.exp()
+        losses = (wide - wide_x).mul_(p)
+    else:
+        p = wide
+        losses = replace_(p.log(), math.nan, math.inf, 0).mul_(p).sub_(p * wide_x)
+    if semantics.zero_weight == "wins" and not surely_finite(losses) and x.max().item() < math.inf:
+        losses = where_above(p.abs(), 0, losses)
+    return _reduced(losses, gradients, reduction, (target, x))
+
+
+@eager(binary_cross_entropy_with_logits)
+def _binary_cross_entropy(
+    semantics: Semantics,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    size_average: Any,
+    reduce: Any,
+    reduction: str,
+    pos_weight: Tensor | None,
+) -> Solved | None:
+    has_weight, has_pos_weight = weight is not None, pos_weight is not None
+    needs_target = target.requires_grad
+    if not may_read(x) or (needs_target and has_pos_weight):
+        return None
+
+    def outcomes(target: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        return outcome_weights(
+            target, weights[0] if has_weight else None, weights[-1] if has_pos_weight else None
+        )
+
+    def gradients(x: Tensor, upstream: Tensor, target: Tensor, *weights: Tensor) -> Gradients:
+        (yes, no), opposite = outcomes(target, *weights), -x
+        by_x = logistic(x).mul_(no).addcmul_(logistic(opposite), yes, value=-1).mul_(upstream)
+        by_target = (
+            functools.reduce(Tensor.mul_, (*weights, upstream), opposite) if needs_target else None
+        )
+        return by_x, by_target, *[None] * len(weights)
+
+    # Both outcomes cost `log1p(exp(-abs(x)))`, and the one that `x` speaks against `abs(x)` on top.
+    wide = widen(x)
+    yes, no = outcomes(*(widen(y) for y in (target, weight, pos_weight) if y is not None))
+    shared, above = exp_(wide.abs().neg_()).log1p_(), where_above(wide, 0, wide)
+    losses = (above - wide).add_(shared).mul_(yes).addcmul_(above.add_(shared), no)
+    return _reduced(losses, gradients, reduction, (target,))

@@ -1,0 +1,52 @@
+"""sqrt and hypot."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....refs.core.promotion import FLOATS, HALVES, INTEGERS
+from ....refs.ops.roots import hypot, sqrt
+from ....refs.semantics import Semantics
+from ...compat.kernels import unhooked
+from .route import Gradients, Solved, as_compiled, eager, left_to_aten
+from .steps import aten, in_slabs, surely_between, surely_finite, zero_unless_above_
+
+square_root, _hypot = unhooked(aten.sqrt.default), unhooked(aten.hypot.default)
+
+
+@eager(sqrt)
+def _sqrt(semantics: Semantics, x: Tensor) -> Solved:
+    def gradient(upstream: Tensor, root: Tensor) -> Gradients:
+        twice = root + root
+        return [zero_unless_above_(torch.div(upstream, twice, out=twice), root, 0)]
+
+    value = square_root(x)
+    if x.dtype not in HALVES:
+        return Solved(value, gradient, (value,), stand_in=lambda root: root * root)
+    return Solved(
+        value,
+        lambda *given: in_slabs(lambda g, x: gradient(g, square_root(x)), *given),
+        copies_input=True,
+    )
+
+
+@left_to_aten(sqrt)
+def is_real_and_untracked(semantics: Semantics, tracked: bool, x: Tensor) -> bool:
+    return not tracked and x.dtype in FLOATS + INTEGERS
+
+
+@eager(hypot)
+def _length(semantics: Semantics, x: Tensor, y: Tensor) -> Solved:
+    def gradients(upstream: Tensor, x: Tensor, y: Tensor, length: Any = None) -> Gradients:
+        length = _hypot(x, y) if length is None else length
+        if surely_between(length, torch.finfo(x.dtype).tiny, math.inf):
+            return (x / length).mul_(upstream), (y / length).mul_(upstream)
+        return as_compiled(hypot, semantics, x, y).backward(upstream, x, y)
+
+    value = _hypot(x, y)
+    if semantics.hidden_nan == "nan" and not surely_finite(value):
+        value.masked_fill_(x.isnan() | y.isnan(), math.nan)
+    kept = () if x.dtype in HALVES else (value,)
+    return Solved(value, lambda *given: in_slabs(gradients, *given), kept)
