@@ -16,7 +16,8 @@ from ..refs.semantics import Semantics
 from .catalog import Overload
 from .compat.dispatcher import Kernel, redefines_ops
 from .compat.operators import arguments
-from .fast.eager.route import EAGER, attempt, is_atens, is_tracked
+from .fast.eager import small
+from .fast.eager.route import EAGER, attempt, is_atens, is_tracked, needs_no_hook
 from .guards import guarded
 from .tables import bind
 
@@ -38,18 +39,26 @@ def overrides(overloads: Iterable[Overload], semantics: Semantics, route: Route)
 
 
 def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Overrides:
-    """`overrides` by the eager fast paths. They are tried before any argument is processed."""
+    """`overrides` by the eager fast paths. They are tried before any argument is processed.
+
+    A kernel may also return a `partial`, which makes the result from torch's own kernel.
+    """
     kernels = {}
     for overload in overloads:
-        entry = overload.entry
-        if entry.is_backward:
+        entry, op = overload.entry, overload.entry.op
+        if entry.is_backward or (op is not None and needs_no_hook(op)):
             continue
-        op = entry.op if entry.op is not None and entry.ref is entry.op.kernel else None
         kernel = bind(overload, semantics, EAGER)
+        if op is None:
+            kernels.update(_variants(kernel, overload, semantics))
+            continue
+        is_own = entry.ref is op.kernel
         variants = _variants(
-            kernel if op is None else _fast_first(op, kernel, semantics), overload, semantics
+            _fast_first(op, kernel, semantics) if is_own else kernel, overload, semantics
         )
-        if op is not None and "aten" in op.fast_paths:
+        if is_own or not op.aten:
+            variants[overload.functional] = _small_first(op, variants[overload.functional])
+        if is_own and "aten" in op.fast_paths:
             variants = {key: _aten_first(op, x, semantics) for key, x in variants.items()}
         kernels.update(variants)
     return kernels
@@ -70,6 +79,19 @@ def _fast_first(op: Op[...], general: Kernel, semantics: Semantics) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         result = attempt(op, semantics, args, kwargs)
         return general(*args, **kwargs) if result is None else result
+
+    return kernel
+
+
+def _small_first(op: Op[...], ours: Kernel) -> Kernel:
+    test, widens = small.test_of(op)
+    if test is None:
+        return ours
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not (small.is_small(args) and test(*args)):
+            return ours(*args, **kwargs)
+        return functools.partial(small.by_aten, args, widens)
 
     return kernel
 

@@ -184,11 +184,12 @@ class EagerHooks:
         self, op: OpOverload, stock: Kernel, only_if: Callable[[], bool] | None = None
     ) -> Kernel:
         hook, second_hook = self._hook, DispatchKey.BackendSelect
-        may_wrap_numbers = len(_tensor_positions(op)) > 1
+        may_wrap_numbers = _tensor_positions(op) if len(_tensor_positions(op)) > 1 else []
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if may_wrap_numbers:
-                args = _with_tensors(op, args)
+            for position in may_wrap_numbers:
+                if not isinstance(args[position], torch.Tensor):
+                    args = _with_tensors(op, args)
             # Without its key, a call that torch's kernel takes comes through Python only once.
             keys = keys.remove(second_hook)
             if only_if is None or only_if():

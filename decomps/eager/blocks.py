@@ -130,6 +130,8 @@ def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict
         for listener in _listeners:
             listener(op, args, kwargs)
         result = kernel(*args, **kwargs)
+        if type(result) is functools.partial:
+            return result(stock)
     except (TypeError, RuntimeError):
         strangers = [type(x) for x in args if isinstance(x, Tensor) and has_own_rules(x)]
         if not strangers:

@@ -83,9 +83,9 @@ class loss(Signature):
             result = _total(result)
         if given["reduction"] == "mean":
             shares = None if self.mean_over is None else self.mean_over(**converted)
-            result = _mean(result, count if shares is None else _total(shares), call.semantics)
+            result = mean(result, count if shares is None else _total(shares), call.semantics)
         if given["per_batch"] and given["input"].ndim > 0:
-            result = _mean(result, given["input"].shape[0], call.semantics)
+            result = mean(result, given["input"].shape[0], call.semantics)
 
         result = prims.cast(result, call.dtype)
         if not self.strides_of:
@@ -113,7 +113,7 @@ def _total(x: Tensor) -> Tensor:
     return prims.sum(x, range(x.ndim)).view([]).clone() if x.ndim else x
 
 
-def _mean(total: Tensor, count: Tensor | int, semantics: Semantics) -> Tensor:
+def mean(total: Tensor, count: Tensor | int, semantics: Semantics) -> Tensor:
     """`total / count`. Under `STABLE` the mean of nothing is 0, and has no gradient."""
     if not isinstance(count, Tensor):
         if known(count > 0):

@@ -108,8 +108,19 @@ def why_not(node: Node, kind: Kind) -> str | None:
     return None
 
 
+_EXEMPT = "primrefs.finite_slopes"
+
+
+def exempt(node: Node) -> None:
+    """Spare a node its hook. The caller has seen that all of its slopes are finite."""
+    if node is not None:
+        node.metadata[_EXEMPT] = True
+
+
 def hook(node: Node, kind: Kind) -> Any:
     """Give `node` strong zeros, if it is of a kind that takes them. Returns the hook's handle."""
+    if _EXEMPT in node.metadata:
+        return None
     if kind is Kind.ROWWISE:
         return node.register_hook(repairs.of_rows)
     if kind is Kind.ELEMENTWISE:

@@ -76,10 +76,10 @@ def smoothed(target: Tensor, smoothing: float) -> Tensor:
 
 
 def weighted(shares: Tensor, weight: Tensor | None, x: Tensor) -> Tensor:
-    return shares if weight is None else shares * _along_classes(weight, x)
+    return shares if weight is None else shares * along_classes(weight, x)
 
 
-def _along_classes(weight: Tensor, x: Tensor) -> Tensor:
+def along_classes(weight: Tensor, x: Tensor) -> Tensor:
     return weight.view([weight.shape[0]] + [1] * (x.ndim - 1 - class_dim(x)))
 
 
@@ -99,7 +99,7 @@ def labelled(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
     label = where(counted, where(target < 0, scalar_like(classes, target), target), 0)
     if weight is None:
         return Labels(counted, label, prims.cast(counted, x.dtype))
-    share = pick(_along_classes(weight, x).expand(x.shape), label)
+    share = pick(along_classes(weight, x).expand(x.shape), label)
     return Labels(counted, label, where(counted, share, 0))
 
 

@@ -11,8 +11,8 @@ from ....refs.ops.clamp import clamp, clamp_max, clamp_min, hardtanh
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, eager, left_to_aten
-from .selection import ZERO_KEEPS_ITS_SIGN, to_the_larger
-from .steps import aten, rounded, surely_above, surely_finite, where_marked
+from .selection import to_the_larger
+from .steps import ZERO_KEEPS_ITS_SIGN, aten, rounded, surely_above, surely_finite, where_marked
 
 _between_numbers = unhooked(aten.clamp.default)
 _between_tensors = unhooked(aten.clamp.Tensor)

@@ -1,14 +1,15 @@
 """cross_entropy. Its backward pass needs a copy of the logits, and two numbers for each row."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....refs.core.loss import _mean as mean
-from ....refs.ops.cross_entropy import _along_classes as along_classes
+from ....refs.core.loss import mean
 from ....refs.ops.cross_entropy import (
+    along_classes,
     class_dim,
     cross_entropy,
     in_rows,
@@ -34,11 +35,10 @@ def _cross_entropy(
     reduce: Any,
     reduction: str,
     smoothing: float,
-) -> Solved | None:
-    if target.requires_grad or (weight is not None and weight.requires_grad):
-        return None
+) -> Solved:
+    needs_weight = weight is not None and weight.requires_grad
     weight = None if weight is None else widen(weight)
-    dim, constants = class_dim(x), [None] * (1 if weight is None else 2)
+    dim, others = class_dim(x), 1 if weight is None else 2
     count: Tensor | int = x.numel() // x.shape[dim]
     if target.is_floating_point():
         rows = [target] if weight is None else [target, along_classes(weight, x)]
@@ -50,13 +50,19 @@ def _cross_entropy(
         rows += [along_classes(weight, x)] if smoothing and weight is not None else []
 
     is_dense = target.is_floating_point() or smoothing > 0
-    form = _Dense(semantics, dim, smoothing) if is_dense else _OneLabel(semantics, dim)
+    form = (
+        _Dense(semantics, dim, smoothing, target.requires_grad or needs_weight)
+        if is_dense
+        else _OneLabel(semantics, dim)
+    )
     losses, maximum, rest = in_slabs(form.losses, x, *rows, dims=[dim])
 
     def backward(upstream: Tensor, x: Tensor, *saved: Tensor) -> Gradients:
-        divisor, *kept = saved[len(constants) :]
+        divisor, *kept = saved[others:]
         upstream = in_rows(upstream.contiguous(), x) if reduction == "none" else upstream / divisor
-        return *in_slabs(form.gradient, x, upstream, *kept, dims=[dim]), *constants
+        by_x, by_target, by_weight = in_slabs(form.gradients, x, upstream, *kept, dims=[dim])
+        by_weight = by_weight.movedim(dim, -1) if needs_weight else None
+        return [by_x, by_target, by_weight][: others + 1]
 
     divisor = count if reduction == "mean" else 1
     if reduction == "none":
@@ -69,11 +75,12 @@ def _cross_entropy(
     return Solved(value.to(x.dtype), backward, (*kept, *rows), copies_input=True)
 
 
+@dataclass
 class _OneLabel:
     """Each row has a label, and maybe a weight that is 0 if the row does not count."""
 
-    def __init__(self, semantics: Semantics, dim: int) -> None:
-        self.semantics, self.dim = semantics, dim
+    semantics: Semantics
+    dim: int
 
     def losses(self, x: Tensor, label: Tensor, share: Any = None, counted: Any = None) -> Gradients:
         maximum, rest = totals([self.dim], x)
@@ -86,7 +93,7 @@ class _OneLabel:
             losses = surprise(share, -losses, zero_wins).masked_fill_(~counted, 0)
         return losses, maximum, rest
 
-    def gradient(
+    def gradients(
         self, x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor, label: Tensor, *more: Any
     ) -> Gradients:
         scale, is_finite = upstream / (rest + 1), surely_finite(maximum)
@@ -97,14 +104,17 @@ class _OneLabel:
         gap = gaps(x, maximum, is_finite)
         # The label's probability less 1, times the row's total. In this form it does not cancel.
         own = gap.gather(self.dim, label).expm1_().sub_(rest).mul_(scale)
-        return [exp_(gap, scale).scatter_(self.dim, label, own)]
+        return [exp_(gap, scale).scatter_(self.dim, label, own), None, None]
 
 
+@dataclass
 class _Dense:
     """Each class has a share of the loss: from probabilities, or from a smoothed label."""
 
-    def __init__(self, semantics: Semantics, dim: int, smoothing: float) -> None:
-        self.semantics, self.dim, self.smoothing = semantics, dim, smoothing
+    semantics: Semantics
+    dim: int
+    smoothing: float
+    needs_shares: bool
 
     def _shares(self, x: Tensor, target: Tensor, *more: Tensor) -> tuple[Tensor, Tensor | None]:
         """Also the rows that count, if some may not."""
@@ -123,11 +133,20 @@ class _Dense:
         losses = surprise(shares, logs, zero_wins).sum(self.dim, True)
         return losses if counted is None else losses.masked_fill_(~counted, 0), maximum, rest
 
-    def gradient(
+    def gradients(
         self, x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor, *rows: Tensor
     ) -> Gradients:
         (shares, counted), is_finite = self._shares(x, *rows), surely_finite(maximum)
         result = gradient_of_logs(shares * -upstream, gaps(x, maximum, is_finite), rest, self.dim)
         if not is_finite:
             result = flat_in_limits(self.semantics, result, maximum).masked_fill_(upstream == 0, 0)
-        return [result if counted is None else result.masked_fill_(~counted, 0)]
+        if not self.needs_shares:
+            return result if counted is None else result.masked_fill_(~counted, 0), None, None
+        logs = logs_of(self.semantics, self.dim, x)[0]
+        by_shares = logs * -upstream
+        if not surely_finite(by_shares):
+            by_shares.masked_fill_((upstream == 0) | ((shares == 0) & logs.isinf()), 0)
+        if len(rows) == 1:
+            return result, by_shares * (1 - self.smoothing), None
+        by_target = by_shares * (rows[1] * (1 - self.smoothing))
+        return result, by_target, by_shares * smoothed(rows[0], self.smoothing)

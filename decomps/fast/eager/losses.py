@@ -1,6 +1,5 @@
 """kl_div and binary_cross_entropy_with_logits, where every loss is finite."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -90,7 +89,7 @@ def _binary_cross_entropy(
 ) -> Solved | None:
     has_weight, has_pos_weight = weight is not None, pos_weight is not None
     needs_target = target.requires_grad
-    if not may_read(x) or (needs_target and has_pos_weight):
+    if not may_read(x):
         return None
 
     def outcomes(target: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,14 +100,21 @@ def _binary_cross_entropy(
     def gradients(x: Tensor, upstream: Tensor, target: Tensor, *weights: Tensor) -> Gradients:
         (yes, no), opposite = outcomes(target, *weights), -x
         by_x = logistic(x).mul_(no).addcmul_(logistic(opposite), yes, value=-1).mul_(upstream)
-        by_target = (
-            functools.reduce(Tensor.mul_, (*weights, upstream), opposite) if needs_target else None
-        )
+        by_target = None
+        if needs_target:
+            by_target = opposite
+            if has_pos_weight:
+                of_yes, of_no = _costs(x)
+                by_target = of_yes.mul_(weights[-1]).sub_(of_no)
+            by_target.mul_(upstream * weights[0] if has_weight else upstream)
         return by_x, by_target, *[None] * len(weights)
 
-    # Both outcomes cost `log1p(exp(-abs(x)))`, and the one that `x` speaks against `abs(x)` on top.
-    wide = widen(x)
     yes, no = outcomes(*(widen(y) for y in (target, weight, pos_weight) if y is not None))
-    shared, above = exp_(wide.abs().neg_()).log1p_(), where_above(wide, 0, wide)
-    losses = (above - wide).add_(shared).mul_(yes).addcmul_(above.add_(shared), no)
-    return _reduced(losses, gradients, reduction, (target,))
+    of_yes, of_no = _costs(widen(x))
+    return _reduced(of_yes.mul_(yes).addcmul_(of_no, no), gradients, reduction, (target,))
+
+
+def _costs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`-logsigmoid(x)` and `-logsigmoid(-x)`."""
+    shared, above = exp_(x.abs().neg_()).log1p_(), where_above(x, 0, x)
+    return (above - x).add_(shared), above.add_(shared)

@@ -17,6 +17,7 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import are_plain, bare_apply, without_grad
 from ..route import Traced
 from ..steps import Steps
+from . import small
 
 Gradients = Sequence[Tensor | None]
 
@@ -65,6 +66,11 @@ def is_atens(op: Op[...], semantics: Semantics, args: Sequence[Any]) -> bool:
     test = op.fast_paths.get("aten")
     tracked = is_tracked(args) or beyond_reverse_mode()
     return test is not None and test.function(semantics, tracked, *args)
+
+
+def needs_no_hook(op: Op[...]) -> bool:
+    """Whether aten gives our answer to every call on this machine."""
+    return "unhooked" in op.fast_paths and bool(op.fast_paths["unhooked"].function())
 
 
 def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any) -> Tensor | None:
@@ -116,8 +122,13 @@ class Eager(Route):
                 if isinstance(arguments[name], Tensor) and arguments[name].is_floating_point():
                     arguments[name] = prims.cast(arguments[name], call.dtype)
         args = [*arguments.values()]
-        if is_atens(op, call.semantics, args):
-            return prims.stock(getattr(torch.ops.aten, op.aten[0]), *args)
+        if op.aten:
+            stock = functools.partial(prims.stock, getattr(torch.ops.aten, op.aten[0]))
+            if is_atens(op, call.semantics, args):
+                return stock(*args)
+            test, widens = small.test_of(op)
+            if test is not None and small.is_small(args) and test(*args):
+                return small.by_aten(args, widens, stock)
         return prims.stock(attempt, op, call.semantics, args, {})
 
 

@@ -1,21 +1,18 @@
 """maximum, minimum, relu and nan_to_num."""
 
 import math
-import platform
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....refs.core import fast_path
 from ....refs.core.promotion import BOOL, FLOATS, INTEGERS
 from ....refs.ops.selection import maximum, minimum, nan_to_num, relu
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, eager, left_to_aten
-from .steps import aten, surely_above, where_above, where_marked
-
-ZERO_KEEPS_ITS_SIGN = platform.machine().lower() in ("x86_64", "amd64")
-"""Whether aten's CPU kernels return an input of -0 that ties with the number 0. GPUs give +0."""
+from .steps import ZERO_KEEPS_ITS_SIGN, aten, surely_above, where_above, where_marked
 
 _maximum, _minimum = unhooked(aten.maximum.default), unhooked(aten.minimum.default)
 _nan_to_num_into = unhooked(aten.nan_to_num.out)
@@ -59,6 +56,12 @@ def _have_one_integer_dtype(semantics: Semantics, tracked: bool, a: Tensor, b: T
 @left_to_aten(relu)
 def _keeps_zeros(semantics: Semantics, tracked: bool, x: Tensor) -> bool:
     return (ZERO_KEEPS_ITS_SIGN and x.is_cpu) or x.dtype in INTEGERS
+
+
+# With no accelerator that is every call, and a hook would cost more than the op.
+fast_path(relu, kind="unhooked")(
+    lambda: ZERO_KEEPS_ITS_SIGN and torch.accelerator.current_accelerator() is None
+)
 
 
 @eager(relu)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from ....refs.core.promotion import HALVES, INTEGERS, fit_number
 from ...compat.kernels import unhooked
 
 aten = torch.ops.aten
+
+ZERO_KEEPS_ITS_SIGN = platform.machine().lower() in ("x86_64", "amd64")
+"""Whether aten's CPU kernels return an input of -0 that ties with the number 0. GPUs give +0."""
 
 _threshold_backward = unhooked(aten.threshold_backward.default)
 _threshold_backward_into = unhooked(aten.threshold_backward.grad_input)

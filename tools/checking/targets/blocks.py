@@ -32,7 +32,7 @@ class Use(Target):
         """Each depth runs other code: aten's kernel, the closed form, and the definition."""
         op = spec.torch_op or functools.partial(spec.op, semantics=PRESETS[semantics])
         # Strong zeros would cover up a NaN that a path should not have made.
-        with decomps.use(semantics, strong_zeros=False), warnings.catch_warnings():
+        with decomps.use(semantics, ops="all", strong_zeros=False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"primrefs: \w+ met \+inf")
             outcomes = [evaluate(op, request, each) for each in Depth if each <= depth]
         if failed := [outcome for outcome in outcomes if outcome.error is not None]:
@@ -46,7 +46,7 @@ class Use(Target):
     def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         lines = [
             "from primrefs import decomps",
-            f'decomps.enable("{semantics}", strong_zeros=False)',
+            f'decomps.enable("{semantics}", ops="all", strong_zeros=False)',
         ]
         if spec.aten is not None:
             return [*lines, snippet.function("run", spec.aten)]
