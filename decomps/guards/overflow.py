@@ -36,14 +36,16 @@ def warning_of_overflow(name: str, limiting: Kernel) -> Kernel:
 
 def _look_at(name: str, operand: Tensor) -> None:
     if is_cheap_to_read(operand):
-        if operand.numel() and operand.detach().max().item() == math.inf:
+        # The sum is the cheapest pass. It is -inf for a mask, and NaN if that meets +inf.
+        x = operand.detach()
+        if not x.sum().item() < math.inf and x.isposinf().any():
             _warn(name, users_line())
         return
     global _calls
     with readable_values(operand) as x:
         if x is None:
             return
-        key, met = (name, users_line(), x.device), x.max() == math.inf
+        key, met = (name, users_line(), x.device), (x == math.inf).any()
         with _lock:
             _unread[key] = met | _unread[key] if key in _unread else met
             _calls += 1

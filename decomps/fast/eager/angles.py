@@ -12,7 +12,7 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .roots import is_real_and_untracked, square_root
 from .route import Gradients, Solved, as_compiled, eager, left_to_aten
-from .steps import aten, in_slabs, surely_between, zero_unless_above_
+from .steps import aten, in_slabs, may_read, surely_between, surely_finite, zero_unless_above_
 
 _atan2 = unhooked(aten.atan2.default)
 
@@ -45,14 +45,17 @@ left_to_aten(acos, asin, acosh)(is_real_and_untracked)
 
 
 @eager(atan2)
-def _angle(semantics: Semantics, y: Tensor, x: Tensor) -> Solved:
+def _angle(semantics: Semantics, y: Tensor, x: Tensor) -> Solved | None:
     def gradients(upstream: Tensor, y: Tensor, x: Tensor) -> Gradients:
         square, limits = torch.addcmul(y * y, x, x), torch.finfo(x.dtype)
         if surely_between(square, limits.tiny / limits.eps, limits.max):
             return (x / square).mul_(upstream), (y / square).neg_().mul_(upstream)
         return as_compiled(atan2, semantics, y, x).backward(upstream, y, x)
 
-    return Solved(_atan2(y, x), lambda *given: in_slabs(gradients, *given))
+    value = _atan2(y, x)
+    if may_read(x) and not surely_finite(value):
+        return None
+    return Solved(value, lambda *given: in_slabs(gradients, *given))
 
 
 @left_to_aten(atan2)

@@ -11,7 +11,7 @@ from ....refs.ops.roots import hypot, sqrt
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, as_compiled, eager, left_to_aten
-from .steps import aten, in_slabs, surely_between, surely_finite, zero_unless_above_
+from .steps import aten, in_slabs, may_read, surely_between, surely_finite, zero_unless_above_
 
 square_root, _hypot = unhooked(aten.sqrt.default), unhooked(aten.hypot.default)
 
@@ -38,7 +38,7 @@ def is_real_and_untracked(semantics: Semantics, tracked: bool, x: Tensor) -> boo
 
 
 @eager(hypot)
-def _length(semantics: Semantics, x: Tensor, y: Tensor) -> Solved:
+def _length(semantics: Semantics, x: Tensor, y: Tensor) -> Solved | None:
     def gradients(upstream: Tensor, x: Tensor, y: Tensor, length: Any = None) -> Gradients:
         length = _hypot(x, y) if length is None else length
         if surely_between(length, torch.finfo(x.dtype).tiny, math.inf):
@@ -46,7 +46,10 @@ def _length(semantics: Semantics, x: Tensor, y: Tensor) -> Solved:
         return as_compiled(hypot, semantics, x, y).backward(upstream, x, y)
 
     value = _hypot(x, y)
-    if semantics.hidden_nan == "nan" and not surely_finite(value):
-        value.masked_fill_(x.isnan() | y.isnan(), math.nan)
+    if not surely_finite(value):
+        if may_read(x) and (x.isnan().any() or y.isnan().any()):
+            return None
+        if semantics.hidden_nan == "nan":
+            value.masked_fill_(x.isnan() | y.isnan(), math.nan)
     kept = () if x.dtype in HALVES else (value,)
     return Solved(value, lambda *given: in_slabs(gradients, *given), kept)
