@@ -58,15 +58,3 @@ class InductorSteps(Steps):
         if exact or short or not (self._on_cpu and self.dtype == torch.float32):
             return prims.sum(x, dims)
         return cast(prims.sum(cast(x, torch.float64), dims), x.dtype)
-
-    def last_sum(self, x: Tensor, dims: Sequence[int], exact: bool = False) -> Tensor:
-        """With 16 lanes, widening every term to float64 would cost a third of the loop.
-
-        Summing in blocks first splits the loop, so a later pass would find its row out of cache.
-        """
-        wide = self._on_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        dim, block = dims[0], _SHORT_CHAIN * 16
-        inner = len(dims) == 1 and known(x.stride(dim) == 1) and known(x.shape[dim] > block)
-        if wide and inner and self.dtype == torch.float32 and known(x.shape[dim] % block == 0):
-            x = prims.sum(x.unflatten(dim, (-1, block)), [dim + 1]).squeeze(dim + 1)
-        return self.sum(x, dims, exact)

@@ -65,7 +65,7 @@ def _totals(steps: Steps, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's maximum, and the sum of its shifted exponentials less 1."""
     dims = [class_dim(x)]
     maximum = steps.amax(x, dims)
-    return maximum, excess(steps.sum, steps.exp(x - maximum), x == maximum, dims)
+    return maximum, excess(steps, steps.exp(x - maximum), x == maximum, dims)
 
 
 def _is_label(steps: Steps, x: Tensor, label: Tensor) -> Tensor:

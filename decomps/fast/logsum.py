@@ -16,7 +16,7 @@ from .steps import Steps
 @compiled(logsumexp, accepts=has_rows)
 def _logsumexp(steps: Steps, call: Call, x: Tensor, dims: list[int]) -> Traced:
     maximum = steps.amax(x, dims)
-    rest = excess(steps.last_sum, steps.exp(x - maximum), x == maximum, dims)
+    rest = excess(steps, steps.exp(x - maximum), x == maximum, dims)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         if steps.backward_reuses_forward:

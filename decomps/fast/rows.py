@@ -1,7 +1,7 @@
 """The exponentials of a row, which logsumexp and the softmaxes share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from ...refs.compat.tracing import known
 from ...refs.core import Call
 from ...refs.ops.logsum import shows_overflow
 from ...refs.prims import where
+from .steps import Steps
 
 
 def has_rows(call: Call) -> bool:
@@ -29,10 +30,8 @@ def gaps(x: Tensor, maximum: Tensor) -> Tensor:
     return where(x == maximum, 0, x - maximum)
 
 
-def excess(
-    sum: Callable[..., Tensor], terms: Tensor, is_maximum: Tensor, dims: Sequence[int]
-) -> Tensor:
+def excess(steps: Steps, terms: Tensor, is_maximum: Tensor, dims: Sequence[int]) -> Tensor:
     """`sum(terms) - 1`, without adding a small term to a maximum's, which counts as 1."""
-    rest = sum(where(is_maximum, 0, terms), dims)
-    count = sum(where(is_maximum, 1, prims.constant(0, terms)), dims, exact=True)
+    rest = steps.sum(where(is_maximum, 0, terms), dims)
+    count = steps.sum(where(is_maximum, 1, prims.constant(0, terms)), dims, exact=True)
     return rest + (count - 1)

@@ -29,7 +29,7 @@ def _row(steps: Steps, x: Tensor, dims: list[int], ties_at_infinity: bool = Fals
     terms = steps.stored(steps.exp(gap))
     # In a half type, a sum that does not read `x` would halve the vector width of its whole loop.
     is_maximum = terms == 1 if steps.backward_reuses_forward else gap == 0
-    return _Row(maximum, terms, excess(steps.sum, terms, is_maximum, dims))
+    return _Row(maximum, terms, excess(steps, terms, is_maximum, dims))
 
 
 def _in_infinite_rows(call: Call, maximum: Tensor, masked: float, by_row: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def _softmax(steps: Steps, call: Call, x: Tensor, dim: int) -> Traced:
 def _log_softmax(steps: Steps, call: Call, x: Tensor, dim: int) -> Traced:
     dims = [dim]
     maximum = steps.amax(x, dims)
-    rest = excess(steps.sum, steps.exp(x - maximum), x == maximum, dims)
+    rest = excess(steps, steps.exp(x - maximum), x == maximum, dims)
     gap = gaps(x, maximum) if takes_limits(call.semantics) else x - maximum
     value = gap - _in_infinite_rows(call, maximum, math.inf, log1p(rest))
 

@@ -47,7 +47,3 @@ class Steps:
     def sum(self, x: Tensor, dims: Sequence[int], exact: bool = False) -> Tensor:
         """A sum whose rounding errors do not pile up along the row. An `exact` one has none."""
         return prims.sum(x, dims)
-
-    def last_sum(self, x: Tensor, dims: Sequence[int], exact: bool = False) -> Tensor:
-        """`sum`, where no later step reads the row again."""
-        return self.sum(x, dims, exact)
