@@ -190,6 +190,13 @@ def test_an_edge_is_counted_on_a_device_that_holds_no_values(spec, edge):
     assert count.device.type == ("cpu" if edge.before_promotion else "meta")
 
 
+def test_a_vectorized_jacobian_runs_and_is_named_as_not_watched():
+    with watch() as report:
+        jacobian = torch.autograd.functional.jacobian(torch.exp, torch.zeros(2), vectorize=True)
+    assert jacobian.tolist() == [[1, 0], [0, 1]]
+    assert [gap.what for gap in report.not_watched] == ["gradients in a batched or wrapped Tensor"]
+
+
 def test_the_programs_modes_see_none_of_our_ops():
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

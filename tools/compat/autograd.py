@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, Node
 
 from ...refs.compat.missing_api import private_api, uses_private_api
+from ...refs.compat.nodes import under_compiled_autograd
 from .every_op import hide_from_dynamo, is_tracing, replaced
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -117,7 +118,7 @@ def hooked_on_backward(hook: BackwardHook) -> Iterator[None]:
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         run = functools.partial(stock, *args, **kwargs)
-        if not is_hooked or is_tracing():
+        if not is_hooked or is_tracing() or under_compiled_autograd():
             return run()
         return hook(run, args[0], kwargs["accumulate_grad"], args[3])
 

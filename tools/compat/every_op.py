@@ -206,6 +206,8 @@ def elements_of(x: Tensor) -> Tensor | None:
         x = torch._C._functorch.get_unwrapped(x)
     if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
         return None
+    if torch._C._functorch.is_legacy_batchedtensor(x):
+        return None
     x = x._values() if x.is_sparse else x
     return x if is_dense(x) else None
 

@@ -89,7 +89,7 @@ def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
         if code.co_name == autograd.RUNS_BACKWARD or code.co_filename == _LAUNCHER:
             break
         if code.co_filename not in _RELAYS:
-            is_ours = is_ours or code.co_filename.startswith(_OURS)
+            is_ours |= _LIBRARY not in nearest and code.co_filename.startswith(_OURS)
             if (distance := _distance(frame)) not in nearest:
                 nearest[distance] = Line(code.co_filename, frame.f_lineno)
         frame = frame.f_back

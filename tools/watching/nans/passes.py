@@ -71,9 +71,10 @@ class Judge:
                 returned = run()
         except Exception:
             # Anomaly mode raises at the first NaN, before it can reach a leaf.
-            self._judge(site, losses, [], since=earlier)
+            self._tracer.guarded(self._judge, site, losses, [], earlier)
             raise
-        self._judge(site, losses, [x.grad for x in leaves] if accumulates else returned)
+        gradients = [x.grad for x in leaves] if accumulates else returned
+        self._tracer.guarded(self._judge, site, losses, gradients)
         self._tracer.step += accumulates or not creates_graph
         return returned
 
@@ -128,7 +129,7 @@ class Judge:
         gradients: Gradients,
         since: tuple[Birth, ...] | None = None,
     ) -> None:
-        with self._tracer.lock, autograd.unobserved():
+        with self._tracer.lock:
             self._tracer.catch_up()
             reached: Reached = "loss"
             births = self._borne_by(losses, site, is_loss=True)
@@ -150,7 +151,9 @@ class Judge:
         readable = []
         for x in (x for x in tensors if x is not None):
             if (elements := every_op.elements_of(x)) is None:
-                self._observer.note_gap(f"a loss or gradient in a {type(x).__name__}", site)
+                self._observer.note_gap(
+                    f"gradients in a batched or wrapped {type(x).__name__}", site
+                )
             elif has_range(elements):
                 readable.append(elements)
         births: list[Birth] = []

@@ -24,8 +24,6 @@ from .marks import Marks
 from .ranges import extremes, has_range, is_plainly_finite, is_read_at_once, non_finite
 
 _BATCH_CALLS, _BATCH_BYTES = 1024, 1 << 28
-_LARGEST_COPY = 1 << 20
-"""An in-place op's operand is copied first, up to this many elements."""
 
 SITE = "primrefs.site"
 """The key of a node's site in its metadata, once a backward pass has looked it up."""
@@ -54,10 +52,10 @@ class Tracer:
     def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if os.getpid() != self._process:
             return op(*args, **kwargs)
-        call = self._guarded(self._prepare, op, args, kwargs)
+        call = self.guarded(self._prepare, op, args, kwargs)
         result = op(*args, **kwargs)
         if call is not None:
-            self._guarded(self._follow, call, result)
+            self.guarded(self._follow, call, result)
         return result
 
     def run_whole(
@@ -76,10 +74,11 @@ class Tracer:
         return result
 
     def follow_whole(self, op: OpOverload, args: tuple[Any, ...], result: Any) -> None:
-        if call := self._guarded(self._prepare, op, args, {}):
-            self._guarded(self._follow, call, result)
+        if call := self.guarded(self._prepare, op, args, {}):
+            self.guarded(self._follow, call, result)
 
-    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+    def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Our own work, which the program must neither see nor suffer from."""
         try:
             return autograd.call_unobserved(work, *args)
         except MissingTorchAPI:
@@ -125,10 +124,7 @@ class Tracer:
             if self._is_routine(call, written):
                 return None
             ids = set(map(id, written))
-            call.before = [
-                x if id(x) not in ids else x.clone() if x.numel() <= _LARGEST_COPY else None
-                for x in operands
-            ]
+            call.before = [_copy(x) if id(x) in ids else x for x in operands]
         return call
 
     def _is_routine(self, call: Call, written: list[Tensor]) -> bool:
@@ -176,5 +172,10 @@ class Tracer:
 
     def loose_ends(self) -> tuple[Birth, ...]:
         with self.lock:
-            self._guarded(self.catch_up)
+            self.guarded(self.catch_up)
             return self.marks.loose_ends()
+
+
+def _copy(x: Tensor) -> Tensor | None:
+    """What an op is about to overwrite, if it is small, or in float16, which often overflows."""
+    return x.clone() if x.numel() <= 1 << 20 or x.dtype is torch.float16 else None
