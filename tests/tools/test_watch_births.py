@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from support import inf, leaf, nan
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from watch_support import watched
+from watch_support import example, watched
 
 from primrefs import decomps, refs
 from primrefs.tools import watch
+from primrefs.tools.watching.losses import loss_ops
 
 
 def assert_silent(report):
@@ -163,6 +164,44 @@ def test_use_is_not_prescribed_where_a_matrix_product_would_undo_it():
     assert birth.gradient is None
     with decomps.use():
         assert watched(program).failed
+
+
+LOSS_EDGES = [
+    pytest.param(spec, edge, id=f"{spec.name}: {edge.name}")
+    for spec in loss_ops().values()
+    for edge in spec.edges
+    if edge.cure
+]
+
+
+@pytest.mark.parametrize(("spec", "edge"), LOSS_EDGES)
+def test_an_edge_of_a_loss_is_found_with_use_as_its_cure(spec, edge):
+    def train():
+        spec.torch_op(*example(edge, [0] if edge.harms == "value" else edge.harms)).backward()
+
+    assert [birth.gradient for birth in watched(train).births] == ["convention"]
+    with decomps.use():
+        assert watched(train).births == []
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, decomps.use])
+@pytest.mark.parametrize(
+    ("labels", "options", "elements"),
+    [
+        ([-100, -100], {}, [2]),
+        ([0, 0], {"ignore_index": 0, "label_smoothing": 0.1}, [2]),
+        ([-100, 1], {}, []),
+        ([-100, -100], {"reduction": "sum"}, []),
+    ],
+)
+def test_a_batch_with_no_counted_label_is_reported_even_where_it_is_cured(
+    mode, labels, options, elements
+):
+    with watch() as report, mode():
+        loss = F.cross_entropy(leaf([[1, 2], [3, 4]]), torch.tensor(labels), **options)
+        loss.nan_to_num().backward()
+    assert [f.elements for f in report.findings if f.op == "cross_entropy"] == elements
+    assert report.failed == bool(elements)
 
 
 def attention(x, mask, add):

@@ -17,6 +17,7 @@ from ..compat.every_op import is_tracing
 from ..errors import one_line
 from . import blame, conditions
 from .blame import Site
+from .losses import NO_LABEL, LossCall, labels_if_none_counts, loss_ops
 from .report import Gap
 
 COMPILED = "compiled or exported code"
@@ -45,6 +46,7 @@ class _Enclosing(threading.local):
 
     is_judged = False
     op: str | None = None
+    loss: LossCall | None = None
     tracked: frozenset[int] | None = None
     """The operands whose gradients the enclosing `torch.func` transforms track."""
 
@@ -56,6 +58,7 @@ class Observer:
         self.calls = 0
         self.gaps: dict[Gap, None] = {}
         self.is_traced: Callable[[], bool] = lambda: True
+        self.losses = loss_ops()
         self._specs = specs
         self._process = os.getpid()
         self._enclosing = _Enclosing()
@@ -65,7 +68,37 @@ class Observer:
 
     @property
     def op_under_way(self) -> str | None:
-        return self._enclosing.op
+        loss = self._enclosing.loss
+        return self._enclosing.op or (loss.name if loss else None)
+
+    @property
+    def loss_under_way(self) -> LossCall | None:
+        return self._enclosing.loss
+
+    def run_loss(
+        self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The hook on a loss that torch computes. The ops within it are observed as usual."""
+        if op not in self.losses or self._enclosing.loss is not None:
+            return stock(*args, **kwargs)
+        self.count_labels(op, args, kwargs)
+        self._enclosing.loss = LossCall(self.losses[op].name, op, args, kwargs)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._enclosing.loss = None
+
+    def count_labels(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The hook on a call that `use` takes."""
+        spec = self.losses.get(op)
+        if spec is None or is_tracing() or os.getpid() != self._process:
+            return
+        site = blame.site_of(blame.caller(), spec.name)
+        if site is None or _obstacle(args) or internals.is_transformed(args[1]):
+            return
+        with self._lock, internals.unobserved():
+            if (n := labels_if_none_counts(spec, args)) is not None:
+                self._add((Met(site, spec, NO_LABEL), _stream(n.device)), n.sign(), n, 0 * n)
 
     def __call__(
         self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -134,13 +167,14 @@ class Observer:
         with self._lock, internals.unobserved():
             self.calls += 1
             for key, n in met.items():
-                self._add(key, torch.stack([n.sign(), n, torch.zeros_like(n)]))
+                self._add(key, n.sign(), n, 0 * n)
             node = result.grad_fn if met and isinstance(result, Tensor) else None
         if node is not None:
             node.register_prehook(lambda gradients: self._ran_through.append(met))
         return result
 
-    def _add(self, key: _Key, counts: Tensor) -> None:
+    def _add(self, key: _Key, calls: Tensor, elements: Tensor, cleared: Tensor) -> None:
+        counts = torch.stack([calls, elements, cleared])
         self._counts[key] = counts + self._counts[key] if key in self._counts else counts
 
     def end_pass(self, is_clean: bool) -> None:
@@ -149,7 +183,7 @@ class Observer:
             calls, self._ran_through = self._ran_through, []
             for met in calls if is_clean else ():
                 for key, n in met.items():
-                    self._add(key, torch.stack([torch.zeros_like(n), torch.zeros_like(n), n]))
+                    self._add(key, 0 * n, 0 * n, n)
 
     def note_gap(self, what: str, site: Site | None = None) -> None:
         file, line = site.line if site else (None, None)

@@ -25,6 +25,7 @@ from .nans.births import How
 from .nans.cures import is_at
 from .nans.passes import Judge, Verdict
 from .nans.tracer import Tracer
+from .losses import NO_LABEL, NO_LABEL_CURE
 from .observer import COMPILED, Observer, Total
 from .report import Answer, Cause, Finding, Gap, Place, Related, WatchReport
 
@@ -75,6 +76,7 @@ def watch_silently() -> Iterator[WatchReport]:
     try:
         with (
             observing({**specs, internals.SAFE_SOFTMAX: None}, observer),
+            observing(observer.losses, observer.run_loss, observer.count_labels),
             observing(dict.fromkeys(WHOLE_OPS), tracer.run_whole),
             internals.hooked_on_backward(judge),
             hooked_on_every_op(tracer) as observer.is_traced,
@@ -196,7 +198,7 @@ def _finding(total: Total) -> Finding:
         example=show_call(spec.name, request.call, torch.float32),
         torch=installed,
         stable=stable,
-        cure=edge.cure,
+        cure=NO_LABEL_CURE if name == NO_LABEL else edge.cure,
         library=site.library and _place(site.library),
         harmless=total.is_cleared and shows,
     )

@@ -59,6 +59,8 @@ class Birth:
     after: list[str] = field(default_factory=list)
     """The first ops that it passed through."""
     leaves_infinity: bool = False
+    is_loss_cured: bool = False
+    """It is a step of a loss that is finite under `use()`."""
     zeros: Zeros | None = None
     is_judged: bool = False
     order: int = field(default_factory=itertools.count().__next__)
@@ -184,6 +186,7 @@ def _made(call: Call, result: Tensor, where: Tensor, parent: Birth | None = None
         return born(call, how, value)
     birth = born(call, How.MADE, value, event=event, parent=parent)
     birth.leaves_infinity = bool(result.isinf().any())
+    birth.is_loss_cured = call.loss is not None and call.loss.is_finite_under_use()
     birth.fits = None if parent else calls.wide_enough(call, result.dtype)
     birth.before = calls.lineage(call)
     return birth

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from ...compat import autograd, every_op
 from ..blame import Site
+from ..losses import LossCall
 
 
 class Formula(NamedTuple):
@@ -37,6 +38,8 @@ class Call:
     formula: Formula | None
     forward: Site | None
     """For a line that runs in a backward pass, the forward line that it serves."""
+    loss: LossCall | None
+    """The loss of which this is a step."""
 
     def written(self) -> list[Tensor]:
         args, writes = self.args, every_op.schema(self.op).writes

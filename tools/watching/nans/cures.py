@@ -102,11 +102,15 @@ def prescribe(birth: Birth, is_gradient: bool, edges: list[Finding]) -> Cure:
         wider = str(origin.fits).removeprefix("torch.")
         return Cure(f"this overflows. Compute it in {wider}, where it is finite, or scale it down.")
     # A mask or the log of 0 is meant. To take a limit at any other infinity would hide an accident.
-    is_meant = origin.value == -math.inf and (origin.how is not How.MADE or "log" in origin.op)
+    is_log_of_zero = origin.value == -math.inf and (origin.how is How.DATA or "log" in origin.op)
+    is_meant = origin.how is How.WRITTEN or is_log_of_zero
     culprit = birth if is_meant and origin.node is None else origin
     for edge in edges:
         if is_at(edge, culprit) and _is_cured_by_use(edge, culprit, is_gradient):
             return Cure(f"{_USE} The gradient is then a convention. {edge.says}", "convention")
+    if culprit.is_loss_cured:
+        says = "What has no weight then adds nothing, and by convention gets no gradient."
+        return Cure(f"{_USE} {says}", "convention")
     if birth.op == "mul" and origin.value == -math.inf and not birth.leaves_infinity:
         return Cure(
             "0 * -inf is NaN. Take -p * log(p) with refs.entr, q * log(p) with refs.xlogy, and any "

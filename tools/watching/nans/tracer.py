@@ -118,7 +118,8 @@ class Tracer:
 
         read = [x for key, x in (*enumerate(args), *kwargs.items()) if key not in schema.ignores]
         operands = [x for x in every_op.tensors_in(read) if every_op.is_dense(x)]
-        call = Call(op, args, kwargs, operands, list(operands), site, self.step, formula, forward)
+        loss = self._observer.loss_under_way
+        call = Call(op, args, kwargs, operands, operands, site, self.step, formula, forward, loss)
         if schema.writes:
             written = call.written()
             if self._is_routine(call, written):
