@@ -60,6 +60,19 @@ def test_a_nan_in_another_element_is_not_the_origin():
     assert [(birth.op, birth.related) for birth in report.births] == [("div", None)]
 
 
+@pytest.mark.parametrize(
+    ("values", "says"),
+    [
+        ([1, nan], "nan came in with the data"),
+        ([1, inf], "inf came in with the data"),
+        ([1, -inf], "-inf came in with the data"),
+        ([0, -inf], "-inf was written here"),
+    ],
+)
+def test_data_is_told_from_a_mask(values, says):
+    assert says in str(watched(lambda: (leaf([1, 0]) * torch.tensor(values)).sum().backward()))
+
+
 def test_under_a_trainer_the_librarys_line_is_given_too(tmp_path, monkeypatch):
     library = tmp_path / "site-packages" / "little_trainer.py"
     library.parent.mkdir()

@@ -41,15 +41,15 @@ def test_the_guilty_line_comes_first_among_at_most_three(name, path):
     report = report_on(source, path)
     assert report.failed
     assert report.not_watched == []
-    assert named_lines(report)[0] in guilty_lines(source)
-    assert len(named_lines(report)) <= 3
+    assert named_lines(report, path)[0] in guilty_lines(source)
+    assert len(named_lines(report, path)) <= 3
 
 
 @pytest.mark.parametrize("name", GALLERY)
 def test_the_line_is_the_same_where_results_are_read_in_batches(name, path, monkeypatch):
     monkeypatch.setattr(ranges, "READ_AT_ONCE", set())
     source = GALLERY[name]["source"]
-    assert named_lines(report_on(source, path))[0] in guilty_lines(source)
+    assert named_lines(report_on(source, path), path)[0] in guilty_lines(source)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

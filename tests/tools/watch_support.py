@@ -71,10 +71,11 @@ def guilty_lines(source):
     return {n for n, line in enumerate(source.splitlines(), 1) if line.endswith("# guilty")}
 
 
-def named_lines(report):
+def named_lines(report, path):
     """The lines of the program that a report names, the first one first."""
     places = [x for birth in report.births for x in (birth, birth.related) if x]
-    return list(dict.fromkeys(x.line for x in [*places, *report.findings]))
+    places = [x for x in [*places, *report.findings] if x.file == str(path)]
+    return list(dict.fromkeys(x.line for x in places))
 
 
 def line_by_anomaly_mode(source, path):

@@ -10,6 +10,9 @@ from ..reports.text import columns, count
 FORMAT = "primrefs-watch"
 VERSION = 1
 
+Role = Literal["from", "then", "forward"]
+Reached = Literal["loss", "gradient", "result"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
@@ -57,7 +60,7 @@ class Finding:
 class Related(Place):
     """Another line of the same story."""
 
-    role: Literal["from", "then", "forward"]
+    role: Role
     event: str
 
 
@@ -75,7 +78,7 @@ class Cause:
     backward: bool
     event: str
     related: Related | None
-    reached: Literal["loss", "gradient", "result"]
+    reached: Reached
     passes: int
     cure: str
     gradient: Literal["exact", "convention"] | None
@@ -115,9 +118,9 @@ class WatchReport:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
 
     def __str__(self) -> str:
-        # An edge on a line where a NaN was born is the same news.
-        told = {(x.file, x.line) for birth in self.births for x in (birth, birth.related) if x}
-        findings = [f for f in self.findings if (f.file, f.line) not in told]
+        # An edge that gave birth to a NaN has that birth's cure, and is the same news.
+        told = {birth.cure for birth in self.births}
+        findings = [f for f in self.findings if f.cure not in told]
         entries: list[Cause | Finding] = [*self.births, *findings]
         lines = []
         for entry in sorted(entries, key=lambda entry: entry.harmless):

@@ -18,16 +18,16 @@ from ..checking.evaluation import Depth, evaluate
 from ..checking.source import show_call
 from ..compat import autograd as internals
 from ..compat.every_op import WHOLE_OPS, hooked_on_every_op
-from .blame import Line
+from .blame import Line, Site
 from .conditions import watched_ops
+from .losses import NO_LABEL, NO_LABEL_CURE
 from .nans import cures
 from .nans.births import How
 from .nans.cures import is_at
 from .nans.passes import Judge, Verdict
 from .nans.tracer import Tracer
-from .losses import NO_LABEL, NO_LABEL_CURE
 from .observer import COMPILED, Observer, Total
-from .report import Answer, Cause, Finding, Gap, Place, Related, WatchReport
+from .report import Answer, Cause, Finding, Gap, Place, Related, Role, WatchReport
 
 _forks = 0
 
@@ -125,19 +125,16 @@ def _cause(verdict: Verdict, cure: cures.Cure) -> Cause:
     birth, origin = verdict.birth, verdict.birth.origin
     lead, what = origin, _WHAT[origin.how].format(origin.value)
     related = None
-    if birth is not origin and origin.how is How.WRITTEN and not origin.is_nan:
-        lead, what = birth, f"made {birth.value} from an infinity"
-        event = f"{origin.op} wrote {origin.value}"
-        related = Related(**vars(_place(origin.site.line)), role="from", event=event)
+    if birth is not origin and origin.may_be_mask:
+        lead, related = birth, _related("from", origin.site, birth.site, what)
+        what = f"made {birth.value} from an infinity"
     elif origin.forward is not None:
-        related = Related(**vars(_place(origin.forward.line)), role="forward", event="")
+        related = _related("forward", origin.forward, origin.site, "")
     elif birth is not origin and origin.node is None:
-        related = Related(**vars(_place(birth.site.line)), role="then", event=birth.event)
+        related = _related("then", birth.site, origin.site, birth.event)
     if verdict.is_harmless:
-        what, cure = (
-            "overflowed in steps that the GradScaler skipped",
-            cures.Cure("none is needed."),
-        )
+        what = "overflowed in steps that the GradScaler skipped"
+        cure = cures.Cure("none is needed.")
     return Cause(
         **vars(_place(lead.site.line)),
         library=lead.site.library and _place(lead.site.library),
@@ -153,6 +150,12 @@ def _cause(verdict: Verdict, cure: cures.Cure) -> Cause:
         gradient=cure.gradient,
         harmless=verdict.is_harmless,
     )
+
+
+def _related(role: Role, site: Site, lead: Site, event: str) -> Related:
+    """Under a trainer the user's line is the same for both, and the library's tells them apart."""
+    line = site.library if site.line == lead.line and site.library else site.line
+    return Related(**vars(_place(line)), role=role, event=event)
 
 
 def _place(line: Line) -> Place:

@@ -73,13 +73,18 @@ class Birth:
     def is_nan(self) -> bool:
         return math.isnan(self.value)
 
+    @property
+    def may_be_mask(self) -> bool:
+        """Whether it is an infinity that the program may well have meant."""
+        if self.how is How.WRITTEN:
+            return not self.is_nan
+        return self.how is How.DATA and self.value == -math.inf
+
 
 def earliest(births: Iterable[Birth], most: int = 4) -> tuple[Birth, ...]:
-    """One for each site. An accident comes before a constant, and the user's op before a ref's."""
+    """One for each site. An accident comes before a mask."""
     first: dict[object, Birth] = {}
-    for birth in sorted(
-        births, key=lambda b: (b.origin.how is How.WRITTEN, b.origin.order, b.order)
-    ):
+    for birth in sorted(births, key=lambda b: (b.origin.may_be_mask, b.origin.order, b.order)):
         first.setdefault((birth.site, birth.is_nan), birth)
     return tuple(first.values())[:most]
 
@@ -167,8 +172,7 @@ def _after(call: Call, result: Tensor, birth: Birth) -> Birth:
     if birth.how in (How.MADE, How.USED) or call.formula is not None:
         return birth
     is_total = result.numel() == 1 and any(x.numel() > 1 for x in call.operands)
-    is_mask = birth.how is How.WRITTEN and not birth.is_nan
-    if is_total or (not is_mask and any(x.requires_grad for x in call.operands)):
+    if is_total or (not birth.may_be_mask and any(x.requires_grad for x in call.operands)):
         event = calls.show(call, result, result.isnan() if birth.is_nan else result.isinf())[1]
         return born(call, How.USED, birth.value, event=event, parent=birth)
     return birth
@@ -182,8 +186,8 @@ def note_passage(call: Call, birth: Birth) -> None:
 def _made(call: Call, result: Tensor, where: Tensor, parent: Birth | None = None) -> Birth:
     value, event = calls.show(call, result, where)
     if not call.operands:
-        how = How.WRITTEN if result.ndim == 0 or value == -math.inf else How.DATA
-        return born(call, how, value)
+        is_constant = result.ndim == 0 or bool(((result == 0) | (result == -math.inf)).all())
+        return born(call, How.WRITTEN if is_constant else How.DATA, value)
     birth = born(call, How.MADE, value, event=event, parent=parent)
     birth.leaves_infinity = bool(result.isinf().any())
     birth.is_loss_cured = call.loss is not None and call.loss.is_finite_under_use()

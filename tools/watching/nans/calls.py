@@ -2,6 +2,7 @@
 
 import cmath
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     operands: list[Tensor]
-    before: list[Tensor | None]
+    before: Sequence[Tensor | None]
     """Each operand as the op read it, or None if the op has overwritten it."""
     site: Site
     step: int
@@ -97,9 +98,8 @@ def wide_enough(call: Call, dtype: torch.dtype) -> torch.dtype | None:
                 again = call.op(*args, **{k: widened(x, wide) for k, x in call.kwargs.items()})
             except (RuntimeError, TypeError):
                 return None
-            if all(
-                x.isfinite().all() for x in every_op.tensors_in([args if again is None else again])
-            ):
+            results = every_op.tensors_in([args if again is None else again])
+            if all(x.isfinite().all() for x in results):
                 return wide
     return None
 
@@ -119,7 +119,8 @@ def show(call: Call, result: Tensor, where: Tensor) -> tuple[float, str]:
             return f"{_shape(x)} holding {first or 'nothing'}"
         if x.isnan().any():
             return f"{_shape(x)} with {int(x.isnan().sum())} nan"
-        return f"{_shape(x)} from {_number(x.min().item())} to {_number(x.max().item())}"
+        there = f", here {_number(x[index].item())}" if x.shape == result.shape else ""
+        return f"{_shape(x)} from {_number(x.min().item())} to {_number(x.max().item())}{there}"
 
     schema = every_op.schema(call.op)
     operands = [

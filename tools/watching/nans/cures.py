@@ -102,8 +102,7 @@ def prescribe(birth: Birth, is_gradient: bool, edges: list[Finding]) -> Cure:
         wider = str(origin.fits).removeprefix("torch.")
         return Cure(f"this overflows. Compute it in {wider}, where it is finite, or scale it down.")
     # A mask or the log of 0 is meant. To take a limit at any other infinity would hide an accident.
-    is_log_of_zero = origin.value == -math.inf and (origin.how is How.DATA or "log" in origin.op)
-    is_meant = origin.how is How.WRITTEN or is_log_of_zero
+    is_meant = origin.may_be_mask or (origin.value == -math.inf and "log" in origin.op)
     culprit = birth if is_meant and origin.node is None else origin
     for edge in edges:
         if is_at(edge, culprit) and _is_cured_by_use(edge, culprit, is_gradient):

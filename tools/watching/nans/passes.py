@@ -16,13 +16,12 @@ from ...compat import autograd, every_op
 from .. import blame
 from ..blame import Site
 from ..observer import Observer
+from ..report import Reached
 from . import cures
 from .births import Birth, How, earliest
 from .calls import Formula
 from .ranges import extremes, has_range, non_finite
 from .tracer import SITE, Tracer
-
-Reached = Literal["loss", "gradient", "result"]
 
 _MOST_CAUSES = 2
 """A pass that has failed is full of consequences. Only its first causes are worth reading."""
@@ -190,11 +189,11 @@ def _step_aside(upstream: Gradients) -> None:
 
 
 def _causes(births: Sequence[Birth]) -> list[Birth]:
-    """The first few, less the constants and a ref's own steps where anything else is to blame."""
+    """The first few, less the masks and a ref's own steps where anything else is to blame."""
     for is_minor in (
         lambda b: b.origin.how is How.UNSEEN,
         lambda b: b.origin.site.is_ours,
-        lambda b: b.parent is None and b.how is How.WRITTEN,
+        lambda b: b.may_be_mask,
     ):
         births = [b for b in births if not is_minor(b)] or births
     first: dict[Site, Birth] = {}
@@ -205,7 +204,7 @@ def _causes(births: Sequence[Birth]) -> list[Birth]:
 
 
 def _key(birth: Birth) -> Site:
-    site = (birth if birth.origin.how is How.WRITTEN else birth.origin).site
+    site = (birth if birth.origin.may_be_mask else birth.origin).site
     return Site(site.line, site.library)
 
 
