@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge
 
+from ...decomps.compat.dispatcher import hide_from_dynamo
 from ...refs.compat.missing_api import private_api, uses_private_api
-from ...refs.compat.nodes import under_compiled_autograd
-from .every_op import hide_from_dynamo, is_tracing, replaced
+from ...refs.compat.nodes import Node, under_compiled_autograd
+from .every_op import is_tracing, replaced
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 

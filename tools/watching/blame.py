@@ -8,12 +8,11 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from torch.autograd.graph import Node
-
 from ... import decomps, opinfos, refs
 from ...decomps.compat import dispatcher
 from ...decomps.eager import blocks as eager
 from ...refs.compat import missing_api
+from ...refs.compat.nodes import Node
 from ..compat import autograd, every_op
 
 _HERE = os.path.dirname(__file__)

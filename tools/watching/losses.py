@@ -45,5 +45,7 @@ def labels_if_none_counts(spec: OpSpec, args: tuple[Any, ...]) -> Tensor | None:
     if all(edge.name != NO_LABEL for edge in spec.edges) or args[1].is_floating_point():
         return None
     # The dispatcher leaves out the last arguments while they have their defaults.
-    labels, _, reduction, ignored = (*args[1:5], *(None, _MEAN, _IGNORED)[len(args) - 2 :])
+    labels: Tensor = args[1]
+    reduction = args[3] if len(args) > 3 else _MEAN
+    ignored: int = args[4] if len(args) > 4 else _IGNORED
     return (labels == ignored).all() * max(labels.numel(), 1) if reduction == _MEAN else None

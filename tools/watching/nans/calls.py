@@ -10,8 +10,8 @@ import numpy
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.autograd.graph import Node
 
+from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
 from ..blame import Site
 from ..losses import LossCall
@@ -41,6 +41,10 @@ class Call:
     """For a line that runs in a backward pass, the forward line that it serves."""
     loss: LossCall | None
     """The loss of which this is a step."""
+
+    def as_read(self) -> dict[int, Any]:
+        """`before`, by each operand's id."""
+        return dict(zip(map(id, self.operands), self.before, strict=True))
 
     def written(self) -> list[Tensor]:
         args, writes = self.args, every_op.schema(self.op).writes
@@ -82,7 +86,7 @@ def wide_enough(call: Call, dtype: torch.dtype) -> torch.dtype | None:
     schema = every_op.schema(call.op)
     if schema.is_random or call.op.namespace != "aten" or any(x is None for x in call.before):
         return None
-    as_read = {id(x): old for x, old in zip(call.operands, call.before, strict=True)}
+    as_read = call.as_read()
 
     def widened(x: Any, wide: torch.dtype) -> Any:
         if isinstance(x, Tensor):
@@ -107,7 +111,7 @@ def wide_enough(call: Call, dtype: torch.dtype) -> torch.dtype | None:
 def show(call: Call, result: Tensor, where: Tensor) -> tuple[float, str]:
     """The result at the first element of `where`, and the call as it was made there."""
     index = tuple(int(i) for i in numpy.unravel_index(int(where.byte().argmax()), result.shape))
-    as_read = {id(x): old for x, old in zip(call.operands, call.before, strict=True)}
+    as_read = call.as_read()
 
     def operand(x: Tensor | None, lines_up: bool) -> str:
         if x is None:

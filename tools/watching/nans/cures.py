@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from ....refs.compat import nodes
+from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
 from ..report import Finding
 from .births import Birth, How, Zeros

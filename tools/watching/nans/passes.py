@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge
 
 from ....decomps.compat.dispatcher import ThreadState
-from ....refs.compat.nodes import Gradients
+from ....refs.compat.nodes import Gradients, Node
 from ...compat import autograd, every_op
 from .. import blame
 from ..blame import Site
@@ -94,8 +94,8 @@ class Judge:
             thread.formula = Formula(node, upstream, selected)
             # A mask in one of torch's formulas is itself a convention.
             passed = None if node.metadata[SITE].is_derived else cures.passes_on(node, selected)
-            for child, _ in node.next_functions if passed is not None else ():
-                inherited[child] = passed
+            if passed is not None:
+                inherited.update({child: passed for child, _ in node.next_functions})
 
         leaves, handles = [], []
         for node in _graph(roots):

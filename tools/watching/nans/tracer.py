@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.autograd.graph import Node
 
 from ....decomps.compat.dispatcher import Kernel
 from ....refs.compat.missing_api import MissingTorchAPI
+from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
 from ...errors import one_line
 from .. import blame
@@ -120,11 +120,10 @@ class Tracer:
         operands = [x for x in every_op.tensors_in(read) if every_op.is_dense(x)]
         loss = self._observer.loss_under_way
         call = Call(op, args, kwargs, operands, operands, site, self.step, formula, forward, loss)
-        if schema.writes:
-            written = call.written()
-            if self._is_routine(call, written):
-                return None
-            ids = set(map(id, written))
+        written = call.written() if schema.writes else []
+        if self._is_routine(call, written):
+            return None
+        if ids := set(map(id, written)):
             call.before = [_copy(x) if id(x) in ids else x for x in operands]
         return call
 
@@ -134,8 +133,8 @@ class Tracer:
         return (
             library is not None
             and library.file.startswith(_OPTIMIZERS)
-            and not any(x.requires_grad or x.itemsize < 4 for x in written)
-            and not any(x in self.marks for x in call.operands)
+            and not any(x.requires_grad for x in written)
+            and not any(x.itemsize < 4 or x in self.marks for x in (*call.operands, *written))
         )
 
     def site_of(self, node: Node) -> Site:
