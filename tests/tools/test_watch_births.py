@@ -167,12 +167,11 @@ def test_what_is_still_wrong_under_use_is_reported(call, backward):
     assert (birth.file, birth.gradient) == (__file__, None)
 
 
-def test_use_is_not_prescribed_where_a_matrix_product_would_undo_it():
+def test_use_is_not_prescribed_where_a_convolution_would_undo_it():
     def program():
-        features = torch.tensor([[0.0], [1.0]]).log()
-        (features @ weight).square()[1].backward()
+        features = torch.tensor([[0.0, 1.0]]).log()
+        F.conv1d(features, leaf([[[1]]])).square()[0, 1].backward()
 
-    weight = leaf([[1]])
     (birth,) = watched(program).births
     assert birth.gradient is None
     with decomps.use():

@@ -13,7 +13,7 @@ COUNT = 120
 VALUES = [0, 0, 1, -1, 0.5, 2, 100]
 STEPS = [
     *(f"a.{op}()" for op in ["sqrt", "log", "exp", "acos", "relu", "sigmoid", "square", "abs"]),
-    *(f"a {op} b" for op in "+-*/@"),
+    *(f"a {op} b" for op in "+-*/@@"),
     "a ** 0.5",
     "a.clamp(min=0)",
     "a.softmax(-1)",

@@ -5,14 +5,9 @@ import re
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ....refs.compat import nodes
-from ....refs.compat.nodes import Node
-from ...compat import autograd, every_op
 from ..report import Finding
 from .births import Birth, How, Zeros
-from .calls import Formula, broadcasts
 
 
 class Cure(NamedTuple):
@@ -171,43 +166,3 @@ def _is_cured_by_use(edge: Finding, birth: Birth, is_gradient: bool) -> bool:
 
 def is_not_finite(shown: str | None) -> bool:
     return re.search("nan|inf", shown or "") is not None
-
-
-_SELECTS = re.compile(
-    r"where|masked_\w+|index\w*|select|slice|gather|take|triu|tril|nan_to_num|nansum|nanmean"
-    r"|clamp\w*|relu|hardtanh|threshold|max(imum)?|min(imum)?|amax|amin|topk|nll_loss\w*"
-)
-"""Ops whose result does not depend on the elements to which they give a gradient of 0."""
-
-
-def passes_on(node: Node, selected: Tensor | None) -> Tensor | Literal["upstream"] | None:
-    """Which gradient shows the nodes after this one where a mask has put zeros."""
-    if _SELECTS.fullmatch(autograd.op_of(node)):
-        return "upstream"
-    return selected
-
-
-def strong_zeros_on(formula: Formula, result: Tensor) -> Zeros | None:
-    """What they would make of a step of a backward formula. None if it was NaN upstream."""
-    kind = nodes.kind_of(type(formula.node))
-    if formula.upstream is None or kind not in (nodes.Kind.ELEMENTWISE, nodes.Kind.ROWWISE):
-        return Zeros.NO_CURE
-    upstream = every_op.elements_of(formula.upstream)
-    if upstream is None:
-        return Zeros.NO_CURE
-    spoilt = ~result.isfinite()
-    is_rowwise = kind is nodes.Kind.ROWWISE
-
-    def holds_there(flags: Tensor) -> bool:
-        if is_rowwise and 0 < flags.ndim < spoilt.ndim:
-            for dim in nodes.row_dims(formula.node, spoilt.ndim):
-                flags = flags.unsqueeze(dim)
-        fits = broadcasts(flags, spoilt) or broadcasts(spoilt, flags)
-        return fits and bool((flags | ~spoilt).all())
-
-    if holds_there(upstream.isnan()):
-        return None
-    if not holds_there((upstream == 0) | upstream.isnan()):
-        return Zeros.NO_CURE
-    selected = None if formula.selected is None else every_op.elements_of(formula.selected)
-    return Zeros.EXACT if selected is not None and holds_there(selected == 0) else Zeros.CONVENTION

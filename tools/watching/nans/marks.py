@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, UntypedStorage
 
-from ...compat import autograd
+from ...compat import autograd, every_op
 from .. import blame
 from ..blame import Site
-from . import births, calls, cures
-from .births import Birth, How
+from . import births, calls
+from .births import Birth, How, Zeros
 from .calls import Call
+from .zeros import strong_zeros_on
 
 
 @dataclass(eq=False)
@@ -76,11 +77,17 @@ class Marks:
         if call.formula is not None and (
             any(mark.is_forward for mark in marks) or any(b not in known for b in borne)
         ):
-            zeros = cures.strong_zeros_on(call.formula, result)
+            # Behind a NaN from upstream, a cure depends on that NaN's.
+            zeros = strong_zeros_on(call, result) or _worst(self._zeros_upstream(call))
             for birth in borne:
-                birth.zeros = max(filter(None, (birth.zeros, zeros)), default=None)
+                birth.zeros = _worst([birth.zeros, zeros])
         # If the result has waited, a later op may have overwritten it.
         return borne or births.earliest(known or [births.born(call, How.MADE, min(values))])
+
+    def _zeros_upstream(self, call: Call) -> list[Zeros | None]:
+        upstream = call.formula.upstream if call.formula else None
+        elements = None if upstream is None else every_op.elements_of(upstream)
+        return [] if elements is None else [birth.zeros for birth in self.births_of(elements)]
 
     def _births_in(self, call: Call, position: int) -> Sequence[Birth]:
         """Those of an operand. What no op was seen to put there has come in from outside."""
@@ -140,3 +147,7 @@ class Marks:
         for mark in list(self._marks.values()):
             self._note_if_loose(mark)
         return births.earliest(b for b in list(self._loose.values()) if not b.origin.is_judged)
+
+
+def _worst(verdicts: list[Zeros | None]) -> Zeros | None:
+    return max(filter(None, verdicts), default=None)

@@ -17,8 +17,8 @@ from .. import blame
 from ..blame import Site
 from ..observer import Observer
 from ..report import Reached
-from . import cures
-from .births import Birth, How, earliest
+from . import zeros
+from .births import Birth, How
 from .calls import Formula
 from .ranges import extremes, has_range, non_finite
 from .tracer import SITE, Tracer
@@ -93,7 +93,7 @@ class Judge:
             selected = upstream if isinstance(selected, str) else selected
             thread.formula = Formula(node, upstream, selected)
             # A mask in one of torch's formulas is itself a convention.
-            passed = None if node.metadata[SITE].is_derived else cures.passes_on(node, selected)
+            passed = None if node.metadata[SITE].is_derived else zeros.passes_on(node, selected)
             if passed is not None:
                 inherited.update({child: passed for child, _ in node.next_functions})
 
@@ -197,10 +197,15 @@ def _causes(births: Sequence[Birth]) -> list[Birth]:
     ):
         births = [b for b in births if not is_minor(b)] or births
     first: dict[Site, Birth] = {}
-    for birth in earliest(sorted(births, key=lambda b: not b.is_nan), len(births)):
-        if _key(birth) not in first or (birth.is_nan and not first[_key(birth)].is_nan):
-            first[_key(birth)] = birth
+    for birth in sorted(births, key=_rank):
+        first.setdefault(_key(birth), birth)
     return list(first.values())[:_MOST_CAUSES]
+
+
+def _rank(birth: Birth) -> tuple[int, ...]:
+    """By origin. Of one origin's births, the first use that made it NaN tells the most."""
+    origin = birth.origin
+    return origin.may_be_mask, origin.order, not birth.is_nan, birth is origin, birth.order
 
 
 def _key(birth: Birth) -> Site:
