@@ -129,6 +129,11 @@ class Marks:
         kinds = [births.born(call, How.UNSET, value) for value in (math.nan, math.inf)]
         self._set_mark(x, kinds, call, is_loose=False)
 
+    def take(self, x: Tensor) -> None:
+        """`x` has been put to use. If it is a view, the rest of its memory has been discarded."""
+        if mark := self._mark_of(x):
+            mark.is_loose = False
+
     def __contains__(self, x: Tensor) -> bool:
         return self._mark_of(x) is not None
 

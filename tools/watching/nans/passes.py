@@ -155,6 +155,7 @@ class Judge:
                 )
             elif has_range(elements):
                 readable.append(elements)
+                self._tracer.marks.take(elements)
         births: list[Birth] = []
         for x, values in zip(readable, non_finite([extremes(x) for x in readable]), strict=True):
             if values and not (is_loss and x.numel() > 1 and values == {-math.inf}):
