@@ -111,15 +111,41 @@ def test_the_cuda_command_needs_no_install(tmp_path):
     hidden = run(*command, cwd=tmp_path, status=2, CUDA_VISIBLE_DEVICES="")
     assert hidden == f"cuda.py: no CUDA GPU is available to torch {torch.__version__}\n"
 
-    command += ["--device", "cpu", "--wheels", ".", "--quick", "--ops"]
-    printed, reports = run(*command, "clamp_max", cwd=tmp_path), tmp_path / "reports"
-    assert printed == (reports / "summary.txt").read_text()
-    assert printed.endswith("on the CPU\ntests: passed\ncheck: passed\nbench: passed\n")
-    suite = ElementTree.parse(reports / "tests.xml").find("testsuite")
-    assert int(suite.get("tests")) > int(suite.get("skipped"))
+    command += ["--device", "cpu", "--quick", "--ops", "clamp_max", "--steps", "tests"]
+    reports = tmp_path / "reports"
+    assert "tests: FAILED, as it needs expecttest\n" in run(*command, cwd=tmp_path, status=1)
+
+    run(*command, "check", "bench", "--wheels", ".", cwd=tmp_path)
+    summary = (reports / "summary.txt").read_text()
+    assert summary.endswith("on the CPU\ncheck: passed\ntests: passed\nbench: passed\n")
+    suites = ElementTree.parse(reports / "tests.xml").findall("testsuite")
+    assert sum(int(suite.get("tests")) - int(suite.get("skipped")) for suite in suites) > 10
     assert json.loads((reports / "check.json").read_text())["passed"]
     assert "clamp_max" in (reports / "bench.json").read_text()
+    assert "clamp_max" in (reports / "bench.txt").read_text()
 
-    printed = run(*command, "no_such_op", "--steps", "check", cwd=tmp_path, status=1)
-    assert printed.endswith("check: FAILED with 2, see check.txt\n")
-    assert {path.name for path in reports.iterdir()} == {"summary.txt", "check.txt"}
+    assert "unknown op 'nope'" in run(*command, "--ops", "nope", cwd=tmp_path, status=2)
+    assert (reports / "summary.txt").read_text() == summary
+
+
+def test_the_cuda_command_goes_on_where_it_was_cut_off(tmp_path):
+    command = [sys.executable, ROOT / ".ci/cuda.py", tmp_path, "--device", "cpu", "--jobs", "1"]
+    command += ["--steps", "check", "--ops", "relu,sigmoid"]
+
+    def checked_ops():
+        return {cell["op"] for cell in json.loads((tmp_path / "check.json").read_text())["cells"]}
+
+    # A signal ends the budget at a known row.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().endswith("--ops=relu: passed\n")
+        process.terminate()
+    assert (process.returncode, checked_ops()) == (3, {"relu"})
+
+    assert "1 of 2 rows are left" in run(*command, "--budget", "0", cwd=tmp_path, status=3)
+    printed = run(*command, cwd=tmp_path)
+    assert ("relu" in printed, "sigmoid" in printed) == (False, True)
+    assert checked_ops() == {"relu", "sigmoid"}
+
+    # A finished run is not gone on from, and leaves no report that could pass for the next one's.
+    assert "2 of 2 rows are left" in run(*command, "--budget", "0", cwd=tmp_path, status=3)
+    assert {path.name for path in tmp_path.iterdir()} == {"summary.txt", "progress.json"}

@@ -35,6 +35,22 @@ def test_every_work_is_right_as_a_ref(name):
     assert all("ms" in figures[contender] for contender in ("floor", "eager", "ref", "use()"))
 
 
+@pytest.mark.parametrize(("shape", "size"), [("long rows", (24, 32)), ("outer dim", (8, 96))])
+def test_a_gpu_gets_more_rows_of_the_same_length(monkeypatch, shape, size):
+    monkeypatch.setitem(work.SHAPES, "outer dim", ((8, 32), 0))
+    monkeypatch.setattr(work, "copies_on", lambda device: 3)
+    assert Trial(Task(BY_NAME["softmax"], shape), "cpu").upstream.shape == size
+    assert Trial(Task(BY_NAME["cross_entropy"]), "cpu").operands[1].shape == (24,)
+    assert Trial(Task(BY_NAME["softmax"], size=work.TINY), "cpu").upstream.shape == work.TINY
+
+
+def test_one_call_of_an_op_can_be_chosen(capsys):
+    assert command.main(["--parts", "eager", "--ops", "pow", "--call", "x ** 1.5"]) == 0
+    printed = capsys.readouterr().out
+    assert ("x ** 1.5" in printed, "x ** y" in printed) == (True, False)
+    assert command.main(["--ops", "relu", "--call", "x ** 1.5"]) == 2
+
+
 def add_spec(monkeypatch, op, *args, **kwargs):
     samples = [Sample("empty", ()), Sample("ordinary", args, kwargs=kwargs)]
     changes = {"name": "new", "op": op, "aten": None, "edges": (), "samples": lambda draw: samples}

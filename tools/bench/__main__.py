@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import platform
 import sys
@@ -29,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--ops", metavar="A,B", help="all by default")
+    parser.add_argument("--call", metavar="NAME", help="only this row's call, such as 'x ** 1.5'")
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--parts", metavar="A,B", help=f"of {', '.join(PARTS)}; all by default")
     extent.add_argument(
@@ -70,14 +72,19 @@ def _run(options: argparse.Namespace) -> None:
     if options.json is not None:
         require_writable(options.json)
 
-    keep_freed_memory()
     works = [work for op in ops for work in works_of(op)]
+    if options.call is not None:
+        if options.call not in (names := [work.name for work in works]):
+            raise UsageError(unknown("call", options.call, names))
+        works = [works[names.index(options.call)]]
+
+    keep_freed_memory()
     machine, found = _machine(options.device), {}
     print(", ".join(f"{key}: {value}" for key, value in machine.items()))
     print("Times are median ms, with half of the distance between the quartiles.")
     for part in parts:
         if options.quick:
-            firsts = (works_of(op)[0] for op in ops)
+            firsts = (next(each) for _, each in itertools.groupby(works, lambda work: work.op))
             rows: Iterable[Any] = (backend_row(Task(work), options.device) for work in firsts)
         else:
             rows = PARTS[part](works, options.device)

@@ -18,7 +18,7 @@ from .contenders import Contender, Function
 from .programs import PROGRAMS, Program
 from .timing import Timed, interleaved, seconds
 from .trial import Figures, Trial, WrongResult
-from .work import TINY, Task, Work, every_task
+from .work import TINY, Task, Work, copies_on, every_task
 
 Row = dict[str, Any]
 Part = Callable[[Sequence[Work], str], Iterator[Row]]
@@ -91,7 +91,7 @@ def compiling(works: Sequence[Work], device: str) -> Iterator[Row]:
 def scaling(works: Sequence[Work], device: str) -> Iterator[Row]:
     for work in (work for work in works if work.name in _SCALED):
         for rows in (1024, 3072, 10240):
-            trial = Trial(Task(work, size=(rows, 2048)), device)
+            trial = Trial(Task(work, size=(rows * max(1, copies_on(device) // 4), 2048)), device)
             field = contenders.compilers(trial.task.applied(), ["stable"])
             figures = trial.measure(field)
             for contender in field:

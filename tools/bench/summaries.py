@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ...opinfos.ops import SPECS
 from .parts import Row
-from .tables import by_size_and_dtype, cost_of_use, losing, markdown, slowdown, speed_up
+from .tables import by_size_and_dtype, cost_of_use, losing, markdown, millions, slowdown, speed_up
 
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "clamp_min, tensor bound")
 _HALF_MULTIPLES = ("x ** 1.5", "x ** 2.5", "x ** 3.5", "x ** -1.5")
@@ -81,8 +81,8 @@ def scaling(rows: Sequence[Row]) -> str:
         return _mean_and_worst(largest, lambda row: each(row) / each(smallest[row["work"]]))
 
     return (
-        f"Among 20 million elements, each takes {growth('ms')} the time "
-        f"and {growth('peak_bytes')} the memory that it does among 2 million."
+        f"Among {millions(largest[0])} elements, each takes {growth('ms')} the time "
+        f"and {growth('peak_bytes')} the memory that it does among {millions(rows[0])}."
     )
 
 

@@ -42,10 +42,15 @@ def _saved(row: Row, *contenders: str) -> str:
     return " / ".join(f"{size / _MIB:.3g}" for size in sizes if size is not None)
 
 
+def millions(row: Row) -> str:
+    """In round figures, which are the same for all four shapes."""
+    return f"{row['elements'] // 10**6} million"
+
+
 def by_size_and_dtype(rows: Sequence[Row]) -> dict[str, list[Row]]:
     columns: dict[str, list[Row]] = {}
     for row in rows:
-        count = f"{row['elements']}" if row["elements"] == math.prod(TINY) else "2 million"
+        count = f"{row['elements']}" if row["elements"] == math.prod(TINY) else millions(row)
         columns.setdefault(f"{count} {row['dtype']}", []).append(row)
     return columns
 

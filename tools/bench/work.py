@@ -26,6 +26,14 @@ TINY = (4, 8)
 DIM = object()
 
 
+def copies_on(device: str) -> int:
+    """How many times larger the shapes are there. A GPU would otherwise be timing its launches."""
+    if torch.device(device).type != "cuda":
+        return 1
+    # The definitions' backward passes are the largest, with up to 2 GiB for each copy.
+    return max(1, min(32, torch.cuda.get_device_properties(device).total_memory >> 31))
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor of a task's size, with values in a span."""
@@ -136,12 +144,17 @@ class Task:
     def operands(self, device: str) -> list[Tensor]:
         """Ordinary values with no ties, at which all contenders must agree."""
         size, seeded = self.size or SHAPES[self.shape][0], torch.Generator().manual_seed(0)
-        operands: list[Tensor] = []
+        # Copies lie side by side, so that rows keep their length.
+        copies, across = 1 if self.size else copies_on(device), 1 - SHAPES[self.shape][1]
+        drawn: list[Tensor] = []
+        operands = []
         for operand in (x for x in self.work.arguments if isinstance(x, Operand)):
             x, is_whole = operand.draw(size, self.dtype, seeded), len(operand.axes) == 2
-            while operands and is_whole and (ties := x == operands[0].cpu()).any():
+            while drawn and is_whole and (ties := x == drawn[0]).any():
                 x[ties] = operand.draw((1, int(ties.sum())), self.dtype, seeded)[0]
-            operands.append(x.to(device).requires_grad_(self.backward and is_whole))
+            drawn.append(x)
+            x = x.to(device).repeat([copies if axis == across else 1 for axis in operand.axes])
+            operands.append(x.requires_grad_(self.backward and is_whole))
         return operands
 
 
