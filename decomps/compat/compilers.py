@@ -19,6 +19,9 @@ Table = Mapping[OpOverload, Callable[..., Any]]
 
 _SALTS = "unsafe_marked_cacheable_functions"
 
+_IEEE_ON_GPUS = {"eager_numerics.disable_ftz": True, "eager_numerics.division_rounding": True}
+"""Otherwise Triton's kernels flush subnormal numbers to 0, and divide approximately."""
+
 
 @contextlib.contextmanager
 def sound_caches(graph: GraphModule, fingerprint: str) -> Iterator[None]:
@@ -102,17 +105,17 @@ def run_inductor(
 
     from .bitcasts import compile_with_vector_bitcasts
     from .partitioner import Partitioner
+    from .signed_zeros import triton_keeping_signs
 
-    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+    settings = _IEEE_ON_GPUS | torch._TorchCompileInductorWrapper(mode, options, None).config
     # Inductor's table depends on its settings, and a table given to it replaces its own.
     with torch._inductor.config.patch(settings):
         merged = _KeyedTable({**select_decomp_table(), **table})
         partitioner = Partitioner(torch._inductor.config.custom_partitioner_fn)
     merged.fingerprint = fingerprint
     settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
-    return compile_fx(
-        graph, inputs, compile_with_vector_bitcasts, config_patches=settings, decompositions=merged
-    )
+    compile_one = triton_keeping_signs()(compile_with_vector_bitcasts)
+    return compile_fx(graph, inputs, compile_one, config_patches=settings, decompositions=merged)
 
 
 @functools.cache
