@@ -31,6 +31,8 @@ def square(x: Tensor, *, semantics: Semantics) -> Tensor:
 def _widened_dtype(x: Tensor, half_to_float: bool) -> torch.dtype | None:
     if half_to_float and x.device.type == "cpu":
         raise RuntimeError("softmax with half to float conversion is not supported on CPU")
+    if half_to_float and x.dtype != torch.float16:
+        raise RuntimeError(f"softmax with half to float conversion takes float16, not {x.dtype}")
     return torch.float32 if half_to_float else None
 
 

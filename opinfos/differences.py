@@ -29,6 +29,8 @@ class KnownDifference:
     """Arguments that show it, if no sample does. A list stands for a float32 tensor."""
     by: Literal["aten", "ref"] = "aten"
     """The side at fault. A definition's only such fault is a NaN for a zero upstream."""
+    on_cpu: bool = True
+    """False if only another device's kernel shows it."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class KnownRefusal:
     cause: str
     message: str
     """A regular expression that the error matches."""
-    example: tuple[Any, ...]
-    """A list stands for a float32 tensor."""
+    example: tuple[Any, ...] | None
+    """A list stands for a float32 tensor. It is None if only a mix of devices shows the refusal."""
     applies: Callable[..., bool] = lambda *args: True
     """Takes the call's arguments."""
     only_stable: bool = False

@@ -64,7 +64,7 @@ def _sample_inputs(
 
 
 def _error_inputs(op: ExactOpInfo, device: Any, **unused: Any) -> Iterator[ErrorInput]:
-    for bad in op.spec.bad_calls:
+    for bad in op.spec.bad_calls_on(device):
         first, *rest = build_args(bad.args, bad.dtype, device)
         sample = SampleInput(first, args=tuple(rest), name="errors")
         yield ErrorInput(sample, error_type=bad.error, error_regex=bad.message)

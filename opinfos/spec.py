@@ -53,6 +53,8 @@ class BadCall:
     message: str
     """A regular expression that the ref's message matches."""
     dtype: torch.dtype = torch.float32
+    asserts: bool = False
+    """Off CPU it fails an assert in a kernel, after which the process cannot use the device."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -106,6 +108,10 @@ class OpSpec:
                 for name, x in (sample.kwargs or {}).items()
             }
             yield sample.region, Arguments(tuple(_placed(sample, device)), kwargs)
+
+    def bad_calls_on(self, device: Any) -> list[BadCall]:
+        is_cpu = torch.device(device).type == "cpu"
+        return [bad for bad in self.bad_calls if is_cpu or not bad.asserts]
 
     def opinfo(self) -> "ExactOpInfo":
         """The op as a torch `OpInfo`. This loads torch's test machinery."""

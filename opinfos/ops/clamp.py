@@ -18,7 +18,7 @@ from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, FLOATS, INTEGERS, Draws
 from ..samples.regions import ElementwiseSamples, Sample, Sampler
 from ..spec import BadCall, Bounds, OpSpec
-from .common import SHAPE_MISMATCH, against_numbers, inf, nan, refuses, use_the_ref
+from .common import CPU_SCALAR, SHAPE_MISMATCH, against_numbers, inf, nan, refuses, use_the_ref
 
 EXACT = Bounds(value=0, gradient=0, second=0)
 
@@ -94,6 +94,20 @@ ZERO_SIGN = KnownDifference(
 )
 
 
+def _negative_zero_off_cpu(case: Case) -> Tensor | bool:
+    x, limits = case.operands[0], case.call.args[1:]
+    return not case.call.args[0].is_cpu and (not limits or 0 in limits) and (x == 0) & x.signbit()
+
+
+ZERO_SIGN_OFF_CPU = KnownDifference(
+    "sign of a zero on the corner",
+    "CUDA's kernel takes the larger of -0 and a limit of 0 to be +0. The ref returns its input.",
+    "value",
+    _negative_zero_off_cpu,
+    on_cpu=False,
+)
+
+
 def _one_bound(name: str, beyond: Callable[[Any, Any], Any], pick: Callable[..., int]) -> OpSpec:
     def tie(title: str, applies: Callable[..., Tensor], at: float, cure: str | None) -> Edge:
         return Edge(
@@ -142,6 +156,7 @@ def _one_bound(name: str, beyond: Callable[[Any, Any], Any], pick: Callable[...,
             tie("the input is on an infinite bound", operator.eq, inf, None),
         ],
         known=[ZERO_SIGN],
+        refusals=[CPU_SCALAR],
         bad_calls=[
             SHAPE_MISMATCH,
             refuses(torch.complex64, [1], 0),
@@ -304,7 +319,8 @@ _CLAMP = OpSpec(
             lambda x, *bounds: (
                 sorted(torch.is_tensor(b) for b in bounds if b is not None) == [False, True]
             ),
-        )
+        ),
+        CPU_SCALAR,
     ],
     bad_calls=[
         SHAPE_MISMATCH,
@@ -368,6 +384,7 @@ _HARDTANH = OpSpec(
             convention="gradient",
         ),
     ],
+    known=[ZERO_SIGN_OFF_CPU],
     refusals=[
         KnownRefusal(
             "a limit outside the dtype's range",

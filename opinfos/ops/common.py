@@ -42,6 +42,14 @@ def no_complex_gradient(what: str, *example: Any) -> KnownRefusal:
     )
 
 
+CPU_SCALAR = KnownRefusal(
+    "a 0-d CPU tensor beside one on another device",
+    "Most of aten's elementwise ops take that, but this one refuses it. The ref takes it.",
+    "same device",
+    None,
+    lambda *args: {x.is_cpu for x in args if isinstance(x, Tensor)} == {False, True},
+)
+
 SHAPE_MISMATCH = BadCall(([1, 2], [1, 2, 3]), RuntimeError, "must match the size")
 NUMBER_OPERAND = BadCall(([1, 2], 1.0), TypeError, "expected a Tensor")
 DIM_OUT_OF_RANGE = BadCall(([1, 2], 1), IndexError, "out of range")

@@ -227,8 +227,12 @@ OPS = [
             )
         ],
         bad_calls=[
-            BadCall(([[1, 2]], _labels([2])), IndexError, "target 2 is out of bounds"),
-            BadCall(([[1, 2]], _labels([-1])), IndexError, "target -1 is out of bounds"),
+            BadCall(
+                ([[1, 2]], _labels([2])), IndexError, "target 2 is out of bounds", asserts=True
+            ),
+            BadCall(
+                ([[1, 2]], _labels([-1])), IndexError, "target -1 is out of bounds", asserts=True
+            ),
             BadCall(([[1, 2]], _labels([0, 1])), ValueError, r"expected labels of shape \[1\]"),
             BadCall(([[1, 2]], [0]), RuntimeError, "expected labels of torch.int64"),
             BadCall(([[1, 2]], _labels([[0, 1]])), RuntimeError, "must be floating point"),

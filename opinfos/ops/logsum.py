@@ -19,6 +19,7 @@ from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
 from ..samples.regions import ElementwiseSamples, RowSamples, Sample
 from ..spec import BadCall, Bounds, OpSpec
 from .common import (
+    CPU_SCALAR,
     DIM_OUT_OF_RANGE,
     HALF_PRECISION_BACKWARD,
     NUMBER_OPERAND,
@@ -366,6 +367,7 @@ def _pair(name: str, formula: Callable[[Any, Any], Any], dtypes: tuple[torch.dty
             HALF_PRECISION_BACKWARD,
             *(_COMPLEX_PAIR if torch.complex64 in dtypes else ()),
         ],
+        refusals=[CPU_SCALAR],
         bad_calls=[SHAPE_MISMATCH, NUMBER_OPERAND, refuses(torch.int64, [1], [1])],
     )
 

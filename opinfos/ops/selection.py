@@ -16,7 +16,7 @@ from ..oracles.pointwise import Pointwise
 from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
 from ..samples.regions import ElementwiseSamples, Sample
 from ..spec import BadCall, OpSpec
-from .clamp import EXACT, ZERO_SIGN, outside_range, saturated
+from .clamp import EXACT, ZERO_SIGN, ZERO_SIGN_OFF_CPU, outside_range, saturated
 from .common import (
     NUMBER_OPERAND,
     SHAPE_MISMATCH,
@@ -109,6 +109,7 @@ _RELU = OpSpec(
             gradient=(0,),
         ),
     ],
+    known=[ZERO_SIGN_OFF_CPU],
     bad_calls=[refuses(torch.bool, [True], error=RuntimeError), refuses(torch.complex64, [1])],
 )
 

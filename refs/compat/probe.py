@@ -1,4 +1,4 @@
-"""Asks the installed torch for the conventions that differ between its releases."""
+"""Asks the installed torch for the conventions that differ between its releases and devices."""
 
 import functools
 import math
@@ -34,6 +34,29 @@ def hardtanh_passes_gradient_at_nan() -> bool:
 def clamp_ignores_idle_bound() -> bool:
     """Whether a number `min` below an integer dtype's range limits nothing, instead of wrapping."""
     return _zero_clamped_to_minus_one() == [0]
+
+
+@constant_when_compiled
+def clamp_widens_half_bound(device: str) -> bool:
+    """Whether a half type takes a number bound beyond its range. A fake device follows the CPU."""
+    return _takes_large_half_bound(device) == [True]
+
+
+@functools.cache
+def _takes_large_half_bound(device: str) -> list[float]:
+    def measure() -> Tensor:
+        try:
+            torch.empty(1, dtype=torch.float16, device=_or_cpu(device)).clamp_max(1e5)
+        except RuntimeError:
+            return torch.tensor([False], device="cpu")
+        return torch.tensor([True], device="cpu")
+
+    return _in_plain_torch("half clamp", measure)
+
+
+def _or_cpu(device: str) -> str:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    return device if present is not None and present.type == torch.device(device).type else "cpu"
 
 
 @functools.cache

@@ -124,14 +124,20 @@ def convert(
             operand = torch.full((), 1, dtype=torch.float64, device=device) * operand  # type: ignore[operator]
         else:
             operand = torch.full((), operand, dtype=torch.int64, device=device)  # type: ignore[arg-type]
-    if operand.device != device:
-        # A CPU scalar. A blocking copy would make the host wait for the device.
-        operand = operand.to(device, non_blocking=True)
     if saturate and via in INTEGERS and torch.promote_types(operand.dtype, via) != via:
         limits, wide = torch.iinfo(via), prims.cast(operand, torch.int64)
         wide = prims.where(wide < limits.min, limits.min, wide)
         operand = prims.where(wide > limits.max, limits.max, wide)
-    return prims.cast(prims.cast(operand, via), dtype)
+    operand = prims.cast(prims.cast(operand, via), dtype)
+    return operand if operand.device == device else _moved(operand, device)
+
+
+def _moved(x: Tensor, device: torch.device) -> Tensor:
+    """A CPU scalar goes as a kernel's argument, since a CUDA graph cannot capture its copy."""
+    if x.is_cpu and x.ndim == 0 and not x.is_complex():
+        return torch.full((), 1, dtype=x.dtype, device=device) * x
+    # A complex product would make NaN of an infinity. A blocking copy would make the host wait.
+    return x.to(device, non_blocking=x.is_cpu)
 
 
 def scalar_like(number: Number, x: Tensor) -> Tensor:

@@ -99,14 +99,15 @@ def _temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
     message = "gumbel_softmax(): tau must be positive"
     if isinstance(tau, Tensor):
         require_tensor("gumbel_softmax", tau)
-        require_all(tau > 0, message)
+        if tau.is_cpu:  # A failed assert on a GPU would end all later work there.
+            require_all(tau > 0, message)
     else:
         require(as_real_number("gumbel_softmax", tau) > 0, message)
     dtype = widened(promotion.floating(logits.dtype))
     temperature = promotion.convert(as_operand("gumbel_softmax", tau), dtype, dtype, logits.device)
     smallest = torch.finfo(dtype).smallest_normal
     temperature = where(temperature < smallest, smallest, temperature)
-    # Under vmap nothing can raise for a tensor's value.
+    # Under vmap or on a GPU, nothing has raised for a tensor's value.
     return where(tau > 0, temperature, math.nan) if isinstance(tau, Tensor) else temperature
 
 

@@ -196,4 +196,13 @@ def _fit_bounds(call: Call, names: list[str], has_number: bool) -> None:
                 f"{call.name}(): {name} cannot be converted to {call.dtype} without overflow",
             )
         else:
-            require_fit(bound, call.dtype)
+            require_fit(bound, _read_as(call, bound))
+
+
+def _read_as(call: Call, bound: Number) -> torch.dtype:
+    """The dtype that a number has to fit. CUDA's kernel reads a half type's bound as a float32."""
+    if call.dtype not in HALVES:
+        return call.dtype
+    if not (is_symbolic(bound) or torch.finfo(call.dtype).max < abs(bound) < inf):
+        return call.dtype
+    return torch.float32 if probe.clamp_widens_half_bound(str(call.device())) else call.dtype

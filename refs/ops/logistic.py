@@ -83,7 +83,8 @@ def _extreme_softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
 
 @quirk(logsigmoid)
 def _writes_a_fresh_buffer(call: Call) -> None:
-    call.contiguous = call.exact_out_dtype = True
+    # Only the CPU's kernel makes it contiguous.
+    call.contiguous, call.exact_out_dtype = call.device().type == "cpu", True
 
 
 @quirk(softplus)

@@ -1,21 +1,26 @@
-"""Device logic on fake CUDA tensors, which need no GPU, and the one test of it that does."""
+"""Device logic on fake CUDA tensors, which need no GPU, and the tests of it that do."""
 
 import contextlib
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from support import each_spec, first_call, has_entry, through_table
+from support import each_spec, first_call, has_entry, inf, nan, through_table
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from primrefs import refs
+from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
-from primrefs.refs.core import elementwise
+from primrefs.opinfos.oracles.cases import Arguments
+from primrefs.refs.compat import probe
+from primrefs.refs.core import elementwise, promotion
 from primrefs.refs.registry import OPS
+from primrefs.tools.checking.evaluation import Depth, Outcome, Request, evaluate
+from primrefs.tools.checking.judging import Judge, Standard
 
 aten = torch.ops.aten
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -34,6 +39,7 @@ class NoWaiting(TorchDispatchMode):
                 is_async = kwargs.get("non_blocking") or any(args[2:])
                 assert source.device.type == "cpu", f"{op} waits for a copy from the device"
                 assert is_async, f"{op} waits for a copy to the device"
+                assert source.is_complex(), f"a CUDA graph could not capture {op}"
         # torch.tensor(values, device=...) is a blocking copy too.
         assert op is not aten.lift_fresh.default, "torch.tensor waits for its copy"
         return result
@@ -166,6 +172,82 @@ def test_other_mixes_of_devices_are_refused(op, count, stray, shape):
             op(*placed(args, devices))
 
 
+@pytest.mark.parametrize("value", [-0.0, 1e-40, -inf, nan, complex(inf, 1)])
+def test_a_cpu_scalar_reaches_the_device_unchanged(value, device):
+    scalar = torch.tensor(value)
+    assert repr(promotion._moved(scalar, torch.device(device)).item()) == repr(scalar.item())
+
+
+def test_logsigmoid_has_the_strides_of_its_devices_kernel():
+    with fake_devices():
+        for device, strides in (("cpu", (2, 1)), ("cuda", (1, 3))):
+            x = torch.empty_strided((3, 2), (1, 3), device=device)
+            assert refs.logsigmoid(x).stride() == strides
+
+
+def test_half_to_float_takes_float16_alone():
+    with fake_devices():
+        for op in (aten._softmax.default, aten._log_softmax.default):
+            entry, x = decomps.table()[op], torch.empty(3, dtype=torch.float16, device="cuda")
+            assert entry(x, 0, True).dtype == torch.float32
+            with pytest.raises(RuntimeError, match=r"takes float16, not torch\.bfloat16"):
+                entry(torch.empty(3, dtype=torch.bfloat16, device="cuda"), 0, True)
+
+
+def test_a_half_clamp_refuses_a_large_bound_only_on_a_device_whose_kernel_does(monkeypatch):
+    assert not probe.clamp_widens_half_bound("meta")
+    monkeypatch.setattr(probe, "clamp_widens_half_bound", lambda device: device == "cuda:1")
+    with fake_devices():
+        lenient, strict = (torch.empty(3, dtype=torch.half, device=d) for d in ("cuda:1", "cpu"))
+        refs.clamp_max(lenient, 1e5, semantics=refs.ATEN)
+        for x, bound in ((strict, 1e5), (lenient, 1e39)):
+            with pytest.raises(RuntimeError, match="without overflow"):
+                refs.clamp_max(x, bound, semantics=refs.ATEN)
+
+
+def test_nothing_asserts_on_a_device():
+    """A failed assert leaves the process unable to use the GPU."""
+
+    class NoAsserts(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert "assert" not in str(op)
+            return op(*args, **kwargs or {})
+
+    with fake_devices(), NoAsserts():
+        refs.gumbel_softmax(torch.empty(3, device="cuda"), torch.empty((), device="cuda"))
+    spec = SPECS["cross_entropy"]
+    assert sum("out of bounds" in bad.message for bad in spec.bad_calls_on("cpu")) == 2
+    assert not any("out of bounds" in bad.message for bad in spec.bad_calls_on("cuda"))
+
+
+@pytest.mark.parametrize("name", ["clamp", "clamp_min", "clamp_max", "logaddexp", "logaddexp2"])
+def test_the_checker_knows_that_cuda_refuses_a_cpu_scalar(name):
+    spec, (args, _) = SPECS[name], first_call(SPECS[name])
+    call = Arguments((args[0], args[1].flatten()[0]), {})
+    request = Request("broadcast", call, spec.oracle.bind(call, torch.float32, spec.edges))
+    mixed = replace(request, call=Arguments((call.args[0].to("meta"), call.args[1]), {}))
+    refused = Outcome(RuntimeError("Expected all tensors to be on the same device"))
+    taken = evaluate(spec.op, request, Depth.GRADIENT)
+    ours, outside = (Judge(spec, s, True, True) for s in (Standard.REFERENCE, Standard.BACKEND))
+    assert not ours(mixed, taken, refused).mismatches
+    assert not outside(mixed, refused, refused).mismatches
+    assert ours(mixed, refused, refused).mismatches
+    assert ours(request, taken, refused).mismatches
+
+
+@pytest.mark.parametrize(("name", "limits"), [("relu", ()), ("hardtanh", (0, 6))])
+def test_the_checker_knows_that_cuda_drops_the_sign_of_a_zero(name, limits):
+    spec, call = SPECS[name], Arguments((torch.tensor([-0.0, 1]), *limits), {})
+    request = Request("special values", call, spec.oracle.bind(call, torch.float32, spec.edges))
+    ours = evaluate(spec.op, request, Depth.VALUE)
+    cudas = evaluate(lambda *args: spec.op(*args) + 0, request, Depth.VALUE)
+    judge = Judge(spec, Standard.REFERENCE, True, True)
+    assert judge(request, ours, cudas).mismatches
+    request.case.call = Arguments((call.args[0].to("meta"), *limits), {})
+    assert not judge(request, ours, cudas).mismatches
+    assert judge(request, cudas, cudas).mismatches
+
+
 WITHOUT_A_SPEC = {
     "apply_where": lambda x: refs.apply_where(x > 0, torch.mul, x, x.sum()),
     "clip_grad": lambda x: refs.clip_grad(x, -1, 1),
@@ -194,18 +276,47 @@ def test_noise_and_gradient_idioms_stay_on_the_device(name):
         assert_like(WITHOUT_A_SPEC[name](*on("cuda:1", [x])), wanted)
 
 
-def differentiate(spec, device, watching):
-    args, kwargs = first_call(spec)
+def differentiate(spec, device, watching, op=None, dtype=torch.float32):
+    args, kwargs = first_call(spec, dtype)
     args = [x.to(device) if torch.is_tensor(x) else x for x in args]
     leaves = [x.requires_grad_() for x in args if torch.is_tensor(x) and x.is_floating_point()]
     with watching:
-        assert_like(torch.autograd.grad(spec.op(*args, **kwargs).sum(), leaves), leaves, device)
+        assert_like(
+            torch.autograd.grad((op or spec.op)(*args, **kwargs).sum(), leaves), leaves, device
+        )
 
 
 @each_spec
 def test_the_backward_pass_stays_on_the_device(spec):
     """On meta tensors, since autograd needs real streams for CUDA."""
     differentiate(spec, "meta", NoWaiting())
+
+
+@each_spec
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_block_reads_no_value_off_cpu(spec, dtype):
+    """A meta tensor takes the eager fast paths and strong zeros, and raises if it is read."""
+    differentiate(spec, "meta", decomps.use(), spec.torch_op, dtype)
+
+
+@pytest.mark.cuda
+@each_spec
+def test_a_cuda_graph_captures_a_step_in_a_block(spec, monkeypatch):
+    monkeypatch.undo()
+    args, kwargs = first_call(spec)
+    args = [x.cuda() if torch.is_tensor(x) else x for x in args]
+
+    def step():
+        x = args[0].detach().requires_grad_()
+        result = (spec.torch_op or spec.op)(x, *args[1:], **kwargs)
+        return result.detach(), *torch.autograd.grad(result.sum(), x)
+
+    with decomps.use():
+        wanted, graph = step(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            got = step()
+    graph.replay()
+    torch.testing.assert_close(got, wanted)
 
 
 @pytest.mark.cuda

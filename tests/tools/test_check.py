@@ -61,7 +61,7 @@ def still_differs(name, known):
         pytest.param(name, known.name, marks=still_differs(name, known))
         for name, spec in SPECS.items()
         for known in spec.known
-        if known.example is None  # test_fuzz.py runs the examples
+        if known.on_cpu and known.example is None  # test_fuzz.py runs the examples
     ],
 )
 def test_agrees_with_the_cpu_kernel(report_on, name, difference):

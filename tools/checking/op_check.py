@@ -91,7 +91,7 @@ class OpCheck:
         if dtype not in self.spec.dtypes:
             return
         yield from self.spec.calls(self.plan.device, dtype, self.plan.seed)
-        for bad in self.spec.bad_calls:
+        for bad in self.spec.bad_calls_on(self.plan.device):
             # A call in a dtype that the op lacks goes with float32.
             if dtype == (bad.dtype if bad.dtype in self.spec.dtypes else torch.float32):
                 yield "errors", Arguments(build_args(bad.args, bad.dtype, self.plan.device), {})

@@ -28,8 +28,9 @@ class Judge:
         if aten is not None and aten.error is not None:
             if (refusal := self._known_refusal(request, aten.error, "aten")) is not None:
                 verdict.known[refusal.name] += 1
-                if case is None and outcome.error is not None:
-                    return verdict  # the call has a second fault
+                may_refuse = self.standard not in (Standard.REFERENCE, Standard.DIFFERENTIAL)
+                if outcome.error is not None and (case is None or may_refuse):
+                    return verdict  # The call has a second fault, or the target follows aten.
             elif not self._departs(case):
                 verdict.mismatches += self._missing_error(request, outcome.error, aten.error)
                 return verdict
@@ -63,10 +64,12 @@ class Judge:
         )
 
     def _known_refusal(self, request: Request, error: Exception, by: str) -> KnownRefusal | None:
-        for refusal in self.spec.refusals if self.standard is Standard.DIFFERENTIAL else ():
+        for refusal in self.spec.refusals:
             in_force = refusal.by == by and (self.stable or not refusal.only_stable)
+            # No sample meets a refusal on CPU. Elsewhere one holds a CPU scalar.
             if (
                 in_force
+                and (self.standard is Standard.DIFFERENTIAL or refusal.example is None)
                 and re.search(refusal.message, str(error))
                 and refusal.applies(*request.call.args)
             ):
