@@ -46,7 +46,7 @@ POW_SPECIALIZES = pytest.mark.xfail(
 class Case(NamedTuple):
     op: str
     operands: str
-    """"x" for one vector, "xy" for all pairs of values, "rows" for ROWS."""
+    """"x" for the values, "xy" for their pairs, "xp" for each with probabilities, or "rows"."""
     stock: Callable
     ref: Callable
 
@@ -67,10 +67,12 @@ def _from_its_spec(spec):
     args, kwargs = first_call(spec)
     floats = [x for x in args if torch.is_tensor(x) and x.is_floating_point()]
     rest = [LABELS if torch.is_tensor(x) else x for x in args[len(floats) :]]
-    if "reduction" in inspect.signature(spec.op).parameters:
+    is_loss = "reduction" in inspect.signature(spec.op).parameters
+    if is_loss:
         kwargs["reduction"] = "none"
     has_rows = len(floats) == 1 and args[0].ndim > 1
-    return _case(spec.name, "rows" if has_rows else "xy"[: len(floats)], *rest, **kwargs)
+    operands = "rows" if has_rows else "xp" if is_loss else "xy"[: len(floats)]
+    return _case(spec.name, operands, *rest, **kwargs)
 
 
 def _spelled(op, stock, *args):
@@ -108,6 +110,7 @@ def make_inputs(names=CASES, dtype=torch.float32, requires_grad=False):
     operands = {
         "x": [values],
         "xy": torch.cartesian_prod(values, values).unbind(1),
+        "xp": torch.cartesian_prod(values, torch.tensor([0, 0.25, 1], dtype=dtype)).unbind(1),
         "rows": [torch.tensor(ROWS, dtype=dtype)],
     }
     return {

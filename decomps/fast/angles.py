@@ -1,14 +1,12 @@
 """acos, asin, acosh and atan2."""
 
-import math
-
 from torch import Tensor
 
 from ...refs import prims
 from ...refs.core import Call
 from ...refs.ops.angles import acos, acosh, asin, atan2
 from ...refs.ops.guarding import larger_size
-from ...refs.prims import any_of, sqrt, where
+from ...refs.prims import all_of, any_of, isinf, sqrt, where
 from .roots import scales_for
 from .route import Traced, compiled
 from .steps import Steps
@@ -46,12 +44,11 @@ def _acosh(steps: Steps, call: Call, x: Tensor) -> Traced:
 @compiled(atan2)
 def _atan2(steps: Steps, call: Call, y: Tensor, x: Tensor) -> Traced:
     def backward(upstream: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
-        size = larger_size(y, x)
-        up, down = scales_for(size)
+        up, down = scales_for(larger_size(y, x))
         scale = up * down
         a, b = y * scale, x * scale
         inverse = prims.reciprocal(a * a + b * b)
-        flat = any_of(size == 0, size == math.inf, upstream == 0)
+        flat = any_of(all_of(y == 0, x == 0), isinf(y), isinf(x), upstream == 0)
         return [where(flat, 0, upstream * (side * inverse) * scale) for side in (b, -a)]
 
     return Traced(prims.atan2(y, x), backward)

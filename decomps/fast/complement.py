@@ -17,6 +17,7 @@ def _log1mexp(steps: Steps, call: Call, x: Tensor) -> Traced:
         likely = x > -math.log(2)
         tail = exp(where(likely, x - log_of_mean_slope(x), x))
         slope = tail / where(likely, -abs(x), tail - 1)
+        slope = where(x > 0, math.nan, slope)
         return [where(upstream == 0, 0, upstream * slope)]
 
     # One logarithm serves both sides. What 1 - tail lost in rounding is added to it.

@@ -49,8 +49,9 @@ def _traced(steps: Steps, scaled: Tensor, up: Tensor, down: Tensor, infinities: 
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         factor = where(any_of(scaled == 0, scaled == math.inf), 0, upstream / scaled)
+        share = where(scaled == math.inf, upstream / infinities, factor)
         # Unless they are stored, a row's numbers are worked out again for each of its vectors.
-        share, factor, first, last = map(steps.stored, (upstream / infinities, factor, up, down))
+        share, factor, first, last = map(steps.stored, (share, factor, up, down))
         slope = where(
             x == math.inf, share, where(x == -math.inf, -share, x * first * factor * last)
         )

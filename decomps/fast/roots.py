@@ -9,7 +9,7 @@ from ...refs import prims
 from ...refs.core import Call
 from ...refs.ops.guarding import larger_size
 from ...refs.ops.roots import hypot, sqrt
-from ...refs.prims import any_of, isnan, where
+from ...refs.prims import all_of, any_of, isinf, isnan, where
 from .route import Traced, compiled
 from .steps import Steps
 
@@ -31,23 +31,23 @@ def scales_for(size: Tensor) -> tuple[Tensor, Tensor]:
     return where(size < 1 / edge, factor, one), where(size > edge, 1 / factor, one)
 
 
-def sign(x: Tensor) -> Tensor:
-    return where(x > 0, 1, where(x < 0, -1, prims.constant(0, x)))
+def at_infinity(x: Tensor, share: Tensor) -> Tensor:
+    """`share` with the sign of an infinite `x`, and 0 for any other."""
+    return where(x == math.inf, share, where(x == -math.inf, -share, 0))
 
 
 @compiled(hypot)
 def _hypot(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
     def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
-        size = larger_size(x, y)
-        up, down = scales_for(size)
+        up, down = scales_for(larger_size(x, y))
         a, b = x * (up * down), y * (up * down)
         inverse = prims.reciprocal(prims.sqrt(a * a + b * b))
         share = where(prims.abs(x) == prims.abs(y), upstream * 0.5, upstream)
 
+        flat = any_of(all_of(x == 0, y == 0), isinf(x), isinf(y), upstream == 0)
+
         def gradient(side: Tensor) -> Tensor:
-            slope = side * up * inverse * down
-            found = where(prims.isinf(side), share * sign(side), upstream * slope)
-            return where(any_of(size == 0, upstream == 0), 0, found)
+            return where(flat, at_infinity(side, share), upstream * (side * up * inverse * down))
 
         return [gradient(x), gradient(y)]
 

@@ -22,7 +22,8 @@ def log1mexp(input: Tensor) -> Tensor:
     near, far = where(likely, input, -1), where(likely, -1, input)
     # Unlike a negation, this difference is +0 for either zero.
     distance = constant(0, near) - near
-    return where(likely, log(distance) + log_of_mean_slope(near), log1p(-exp(far)))
+    result = where(likely, log(distance) + log_of_mean_slope(near), log1p(-exp(far)))
+    return result * where(input > 0, math.nan, constant(1, input))
 
 
 def log_of_mean_slope(x: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ def test_the_compiler_gets_both_graphs_without_our_ops(stable, default):
     for _, graphs in (stable, default):
         assert [our_ops_in(graph) for graph in graphs] == [set(), set()]
     guarded = {getattr(aten, op.name) for op in OPS.values() if op.signature.guards_kernel}
-    assert ops_in(stable[1][0]) - refs.PRIMITIVES == guarded
+    assert ops_in(stable[1][0]) - refs.PRIMITIVES == guarded - refs.PRIMITIVES
 
 
 def test_ops_limits_what_is_replaced():
