@@ -23,7 +23,6 @@ from .logsum import row_maximum
 from .losses import NARROW_STEPS, mean_of_nothing, through_aten, unreduced
 
 _ORACLE = ClassRows(F.cross_entropy)
-_CURE = use_the_ref("cross_entropy")
 
 
 def _labels(labels: Any) -> Tensor:
@@ -117,6 +116,10 @@ def _has_leader(case: Case) -> Tensor:
     return x.softmax(min(x.ndim - 1, 1)) > 0.5
 
 
+def _is_all_smoothing(case: Case) -> bool:
+    return bool(_ORACLE.named(case.call)["label_smoothing"] == 1)
+
+
 _SMOOTHED = (None, None, -100, None, "mean", 0.1)
 
 OPS = [
@@ -179,20 +182,19 @@ OPS = [
                 convention="value",
             ),
             Edge(
-                "a class that counts has a logit of -inf",
-                lambda x, shares, used, _: (_is_impossible(x, used) & (shares != 0)).any(-1),
-                ([-inf, 1], _labels(1), *_SMOOTHED),
-                "The loss is inf, and the logits' gradients are the limit. Label smoothing makes "
-                "every class count.",
-                convention="value",
-            ),
-            Edge(
                 "a class of weight 0 has a logit of -inf",
-                lambda x, shares, used, _: _is_impossible(x, used).any(-1),
+                lambda x, shares, used, _: (_is_impossible(x, used) & (shares == 0)).any(-1),
                 ([-inf, 1], [0, 1]),
                 "It adds nothing, and has no gradient. torch gives NaN.",
                 convention="value",
-                cure=_CURE,
+                cure=use_the_ref("cross_entropy"),
+            ),
+            Edge(
+                "a class that counts has a logit of -inf",
+                lambda x, shares, used, _: _is_impossible(x, used).any(-1),
+                ([-inf, 1], _labels(1), *_SMOOTHED),
+                "The loss is inf, and the logits' gradients are the limit. Label smoothing makes "
+                "every class count.",
             ),
         ],
         known=[
@@ -215,6 +217,13 @@ OPS = [
                 "For class probabilities aten negates the sum, which makes -0 of no terms.",
                 "value",
                 lambda case: case.operands[0].numel() == 0,
+            ),
+            KnownDifference(
+                "complete smoothing of an impossible label",
+                "aten weighs the label's own infinite loss by 1 - label_smoothing, which is 0.",
+                "value",
+                lambda case: (case.operands[0] == -inf) & _is_all_smoothing(case),
+                example=([-inf, 1], _labels(0), *_SMOOTHED[:-1], 1.0),
             ),
             *NARROW_STEPS,
         ],
