@@ -11,12 +11,15 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ...refs.compat.missing_api import private_api, uses_private_api
-from ...refs.compat.tracing import backend_name
+from ...refs.compat.tracing import backend_name, known
 from ...refs.core.op import run_whole
+from ...refs.idioms import repairs
+from .graphs import realized
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Table = Mapping[OpOverload, Callable[..., Any]]
 
+_FILL = torch.ops.aten.masked_fill.Scalar
 _SALTS = "unsafe_marked_cacheable_functions"
 
 _IEEE_ON_GPUS = {"eager_numerics.disable_ftz": True, "eager_numerics.division_rounding": True}
@@ -91,6 +94,23 @@ class _KeyedTable(dict[Any, Callable[..., Any]]):
         return str, (self.fingerprint,)
 
 
+def _realizing_repairs(fill: Callable[..., Any]) -> Callable[..., Any]:
+    """A strong zero uses its upstream twice, and Inductor walks an expression once for each use.
+
+    Along a chain of ops that takes exponential time. Realized steps still fuse into one loop.
+    """
+
+    def decomposition(x: torch.Tensor, mask: torch.Tensor, value: Any) -> Any:
+        result = fill(x, mask, value)
+        if value is not repairs.ZERO or not x.is_floating_point():
+            return result
+        if known(result.numel() == 1):  # Inductor realizes no single element.
+            return realized(result.view(1).repeat(2))[0].view(result.shape)
+        return realized(result)
+
+    return decomposition
+
+
 @uses_private_api
 def run_inductor(
     graph: GraphModule,
@@ -112,6 +132,7 @@ def run_inductor(
     with torch._inductor.config.patch(settings):
         merged = _KeyedTable({**select_decomp_table(), **table})
         partitioner = Partitioner(torch._inductor.config.custom_partitioner_fn)
+    merged[_FILL] = _realizing_repairs(merged[_FILL])
     merged.fingerprint = fingerprint
     settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
     compile_one = triton_keeping_signs()(compile_with_vector_bitcasts)

@@ -12,6 +12,9 @@ from ..compat.nodes import Gradients, Node
 from ..compat.tracing import known
 from ..core.promotion import COMPLEX, FLOATS
 
+ZERO = False
+"""What a repair fills in. A compiler's table knows a repair by this spelling of 0."""
+
 _DTYPES = frozenset(FLOATS + COMPLEX)
 
 listeners: list[Callable[[Node, Tensor], None]] = []
@@ -20,7 +23,7 @@ listeners: list[Callable[[Node, Tensor], None]] = []
 
 def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     suspects = _suspects(gradients)
-    if not suspects or upstream[0] is None:
+    if not suspects or upstream[0] is None or len(upstream) > 1:
         return None
     node, unused, repaired = nodes.running_node(), upstream[0] == 0, list(gradients)
     unsummed = None
@@ -29,7 +32,7 @@ def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
         if not _fits(unused, gradient):
             unsummed = unsummed or nodes.unsummed_gradients(node, upstream)
             terms = unsummed[position]
-        repaired[position] = _without_nan(node, gradient, terms, unused)
+        repaired[position] = _without_nan(node, gradient, terms, unused, all_zero=True)
     return tuple(repaired)
 
 
@@ -145,12 +148,21 @@ def _fits(mask: Tensor, x: Tensor) -> bool:
     return mask.ndim <= x.ndim and all(known(m == n) or known(m == 1) for m, n in sizes)
 
 
-def _without_nan(node: Node, gradient: Tensor, terms: Tensor | None, unused: Tensor) -> Tensor:
-    """`gradient`, summed anew from `terms`, less those that are NaN and `unused`."""
+def _without_nan(
+    node: Node, gradient: Tensor, terms: Tensor | None, unused: Tensor, all_zero: bool = False
+) -> Tensor:
+    """`gradient`, summed anew from `terms`, less those that are NaN and `unused`.
+
+    `all_zero` says that every other unused term is 0.
+    """
     if terms is None or not _fits(unused, terms):
         return gradient
-    # Only NaN goes: a term that is 0 already has a derivative by the upstream gradient.
-    repaired = terms.masked_fill(_counted(node, (terms != terms) & unused), 0)
+    # A term that is 0 has a derivative by the upstream gradient, so it stays if one may follow.
+    # Otherwise the test for NaN is left out where it would be paid for in every pass.
+    is_tested = not all_zero or torch.is_grad_enabled() or nodes.is_cheap_to_read(terms)
+    if is_tested or listeners:
+        spurious = _counted(node, terms.isnan() & unused)
+    repaired = terms.masked_fill(spurious if is_tested else unused, ZERO)
     if terms is gradient:
         return repaired
     if repaired.is_complex() and not gradient.is_complex():

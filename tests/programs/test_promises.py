@@ -1,6 +1,7 @@
 """Rules 7 to 9 of docs/semantics.md, in eager and through both backends."""
 
 import dataclasses
+import functools
 import math
 import runpy
 import warnings
@@ -167,6 +168,20 @@ def test_sizes_that_depend_on_data():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         (found,) = gradients(any_compiler(semantics="stable")(program), [0.0, 1.0, 0.5])
     assert found == pytest.approx([0, (1 - LOG_2) / 2, 1 - LOG_2])
+
+
+@pytest.mark.slow
+def test_inductor_compiles_a_long_chain_of_strong_zeros():
+    """Were they left in one expression, this would not end."""
+
+    def chain(x):
+        return functools.reduce(lambda y, _: y.sin(), range(20), x)
+
+    def program(x, scalar):
+        return chain(x).sum() + chain(scalar)
+
+    compiled = through("primrefs", semantics="stable")(program)
+    torch.testing.assert_close(*(gradients(f, [1.0, 2.0], 1.0) for f in (compiled, program)))
 
 
 def triplet_training(steps=20):
