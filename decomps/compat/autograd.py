@@ -100,6 +100,11 @@ def saves_through_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded. Waiting for the GPU would then abort the capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @contextlib.contextmanager
 def readable_values(x: Tensor) -> Iterator[Tensor | None]:
     """This process's values of `x`, if it has any, out of sight of modes and transforms."""
@@ -108,6 +113,6 @@ def readable_values(x: Tensor) -> Iterator[Tensor | None]:
             x = torch._C._functorch.get_unwrapped(x)
         x = getattr(x, "_local_tensor", x)
         is_plain = not torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
-        is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        is_captured = x.is_cuda and is_capturing()
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             yield x if is_plain and x.numel() and not (x.is_meta or is_captured) else None

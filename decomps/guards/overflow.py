@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...refs.compat.nodes import is_cheap_to_read
-from ..compat.autograd import readable_values
+from ..compat.autograd import is_capturing, readable_values
 from ..compat.dispatcher import Kernel
 from ..notices import Line, users_line, warn_once
 
@@ -56,7 +56,7 @@ def _look_at(name: str, operand: Tensor) -> None:
 @atexit.register
 def read_devices() -> None:
     global _calls
-    if _unread:
+    if _unread and not is_capturing():
         with _lock:
             found, _calls = dict(_unread), 0
             _unread.clear()

@@ -299,6 +299,12 @@ def test_a_block_reads_no_value_off_cpu(spec, dtype):
     differentiate(spec, "meta", decomps.use(), spec.torch_op, dtype)
 
 
+def test_a_block_takes_a_cpu_scalar_that_atens_clamp_refuses():
+    x = torch.empty(3, dtype=torch.int32, device="meta")
+    with decomps.use():
+        assert torch.clamp_min(x, torch.tensor(1, dtype=torch.int32)).is_meta
+
+
 @pytest.mark.cuda
 @each_spec
 def test_a_cuda_graph_captures_a_step_in_a_block(spec, monkeypatch):

@@ -129,7 +129,9 @@ def _is_atens(
     semantics: Semantics, tracked: bool, x: Tensor, min: Any = None, max: Any = None
 ) -> bool:
     if x.dtype in INTEGERS and (isinstance(min, Tensor) or isinstance(max, Tensor)):
-        return all(b is None or getattr(b, "dtype", None) == x.dtype for b in (min, max))
+        # CUDA's kernel refuses a bound on the CPU.
+        given = [b for b in (min, max) if b is not None]
+        return all(torch.is_tensor(b) and (b.dtype, b.device) == (x.dtype, x.device) for b in given)
     bounds = None if tracked or x.dtype not in FLOATS + INTEGERS else _numbers(x, min, max)
     return bounds is not None and (x.dtype in INTEGERS or _keeps_zeros(x, *bounds))
 

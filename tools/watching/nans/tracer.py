@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ....decomps.compat.autograd import is_capturing
 from ....decomps.compat.dispatcher import Kernel
 from ....refs.compat.missing_api import MissingTorchAPI
 from ....refs.compat.nodes import Node
@@ -164,6 +165,8 @@ class Tracer:
 
     def catch_up(self) -> None:
         """Read what has waited, and move the marks along."""
+        if is_capturing():
+            return
         with self.lock:
             waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
             values = iter(non_finite([ends for *_, ranges in waiting for ends in ranges]))
