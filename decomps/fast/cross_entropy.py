@@ -119,6 +119,7 @@ def _of_uneven_smoothing(
         upstream = steps.stored(where(counted, upstream, 0))
         shares = where(_is_label(steps, x, label), steps.stored(own) + spread, spread)
         (by_x,) = pull(-upstream * shares, x)
+        assert by_x is not None
         return [where(upstream == 0, 0, by_x), None]
 
     value = surprise(own, pick(log_p, label)) + steps.sum(surprise(spread, log_p), [class_dim(x)])
@@ -133,6 +134,7 @@ def _of_probabilities(
     def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
         shares = weighted(smoothed(target, smoothing), weight, x)
         (by_x,) = pull(-upstream * shares, x)
+        assert by_x is not None
         log_p = _log_softmax(steps, call, x).value
         by_target = weighted(-upstream * (1 - smoothing), weight, x) * log_p
         flat = any_of(upstream == 0, all_of(shares == 0, isinf(log_p)))

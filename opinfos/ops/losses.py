@@ -224,7 +224,7 @@ def _binary_samples(draw: Draws) -> Iterator[Sample]:
     x, target = draw.ordinary((4, 3), (-4, 4)), draw.ordinary((4, 3), (0, 1))
     weights = {"weight": draw.ordinary((4, 1), (0, 3)), "pos_weight": draw.ordinary((3,), (0, 3))}
     yield Sample("broadcast", (x, target), kwargs=weights)
-    yield unreduced("broadcast", x, target, **weights)
+    yield Sample("broadcast", (x, target), kwargs={**weights, "reduction": "none"})
     yield unreduced("ties", x, x.double().sigmoid().to(draw.dtype))
     yield unreduced("ordinary", x, target * 4 - 2, pos_weight=weights["pos_weight"])
     yield unreduced(

@@ -214,7 +214,7 @@ def _answers(
     tail = np.frompyfunc(lambda w: w and w * (1 - mpmath.log(w)), 1, 1)(p)
     tail = tail + torch.finfo(rows.x.dtype).smallest_normal
     rest = _total(tail) - tail
-    sizes = [cost + np.where(live, rest, 0), spread, abs(weight), kept]
+    sizes = (cost + np.where(live, rest, 0), spread, abs(weight), kept)
     return exact, _derivatives(tail, rest, *sizes, {i: abs(x) for i, x in moves.items()}, abs)
 
 
