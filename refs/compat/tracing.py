@@ -68,9 +68,14 @@ def _guard_or_false(condition: bool | torch.SymBool) -> bool:
 
 
 @uses_private_api
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform is in progress."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def require_all(condition: Tensor, message: str) -> None:
     """Raise a RuntimeError unless every element is true, without the host reading the tensor."""
-    if not torch._C._are_functorch_transforms_active():  # it has no batching rule
+    if not is_transformed():  # it has no batching rule
         torch._assert_async(condition.all(), message)
 
 
@@ -86,7 +91,7 @@ def is_exporting() -> bool:
 def beyond_reverse_mode() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is in progress."""
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return in_forward_mode or torch._C._are_functorch_transforms_active()
+    return in_forward_mode or is_transformed()
 
 
 @uses_private_api

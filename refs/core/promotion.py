@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..compat.tracing import is_symbolic, require
+from ..compat.tracing import is_symbolic, is_transformed, require
 
 Number = bool | int | float | complex | torch.SymBool | torch.SymInt | torch.SymFloat
 Operand = Tensor | Number
@@ -134,9 +134,10 @@ def convert(
 
 def _moved(x: Tensor, device: torch.device) -> Tensor:
     """A CPU scalar goes as a kernel's argument, since a CUDA graph cannot capture its copy."""
-    if x.is_cpu and x.ndim == 0 and not x.is_complex():
+    # Under vmap it may stand for many, and a complex product would make NaN of an infinity.
+    if x.is_cpu and x.ndim == 0 and not (is_transformed() or x.is_complex()):
         return torch.full((), 1, dtype=x.dtype, device=device) * x
-    # A complex product would make NaN of an infinity. A blocking copy would make the host wait.
+    # A blocking copy would make the host wait for the device.
     return x.to(device, non_blocking=x.is_cpu)
 
 

@@ -169,7 +169,9 @@ def test_a_model_exports_with_dynamic_shapes():
 def test_the_refs_compile_whole(device):
     model = AllFive(refs)
     results = []
-    for run in (model, torch.compile(model, fullgraph=True)):
+    # On a GPU, Inductor would flush subnormal numbers to 0.
+    options = {"eager_numerics.disable_ftz": True, "eager_numerics.division_rounding": True}
+    for run in (model, torch.compile(model, fullgraph=True, options=options)):
         inputs = [x.to(device)[:, 1:].requires_grad_() for x in special_pairs()]
         outputs = run(*inputs)
         results.append([outputs, torch.autograd.grad(sum(y.sum() for y in outputs), inputs)])

@@ -178,6 +178,11 @@ def test_a_cpu_scalar_reaches_the_device_unchanged(value, device):
     assert repr(promotion._moved(scalar, torch.device(device)).item()) == repr(scalar.item())
 
 
+def test_a_cpu_scalar_may_be_mapped_over():
+    x = torch.empty(3, device="meta")
+    assert torch.vmap(partial(refs.clamp_min, x))(torch.ones(2)).is_meta
+
+
 def test_logsigmoid_has_the_strides_of_its_devices_kernel():
     with fake_devices():
         for device, strides in (("cpu", (2, 1)), ("cuda", (1, 3))):
