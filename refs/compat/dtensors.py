@@ -148,3 +148,8 @@ def pick_by_shard(pick: Callable[[Tensor, Tensor], Tensor], x: Tensor, eligible:
         for one in (offer, here.any())
     )
     return replicated_beside(pick(offers, valid), eligible)
+
+
+def is_partial(x: Tensor) -> bool:
+    """Whether each process holds a term of `x`, so that looking at it would cost an all-reduce."""
+    return any(placement.is_partial() for placement in getattr(x, "placements", ()))

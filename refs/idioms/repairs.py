@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compat import nodes
+from ..compat.dtensors import is_partial
 from ..compat.nodes import Gradients, Node
 from ..compat.tracing import known
 from ..core.promotion import COMPLEX, FLOATS
@@ -23,7 +24,7 @@ listeners: list[Callable[[Node, Tensor], None]] = []
 
 def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     suspects = _suspects(gradients)
-    if not suspects or upstream[0] is None or len(upstream) > 1:
+    if not suspects or upstream[0] is None or len(upstream) > 1 or is_partial(upstream[0]):
         return None
     node, unused, repaired = nodes.running_node(), upstream[0] == 0, list(gradients)
     unsummed = None
@@ -38,17 +39,19 @@ def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
 
 def of_rows(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     suspects = _suspects(gradients)
-    # Inductor sums floats in the loop that it has already, and is slow to reduce bools.
-    sizes = [u.abs() for u in upstream if u is not None] if suspects else []
-    if not sizes:
+    given = [u for u in upstream if u is not None]
+    if not suspects or not given or any(map(is_partial, given)):
         return None
+    # Inductor sums floats in the loop that it has already, and is slow to reduce bools.
+    sizes = [u.abs() for u in given]
     node, repaired = nodes.running_node(), list(gradients)
     for position, gradient in suspects:
         size = functools.reduce(torch.add, sizes)
         for dim in nodes.row_dims(node, gradient.ndim) if size.ndim else ():
             is_reduced = size.ndim < gradient.ndim
             size = size.unsqueeze(dim) if is_reduced else size.sum(dim, keepdim=True)
-        repaired[position] = _without_nan(node, gradient, gradient, size == 0)
+        if not is_partial(size):
+            repaired[position] = _without_nan(node, gradient, gradient, size == 0)
     return tuple(repaired)
 
 
@@ -155,7 +158,7 @@ def _without_nan(
 
     `all_zero` says that every other unused term is 0.
     """
-    if terms is None or not _fits(unused, terms):
+    if terms is None or is_partial(terms) or not _fits(unused, terms):
         return gradient
     # A term that is 0 has a derivative by the upstream gradient, so it stays if one may follow.
     # Otherwise the test for NaN is left out where it would be paid for in every pass.
