@@ -124,7 +124,8 @@ def _signed_angle(y: Tensor, x: Tensor) -> Tensor:
 
 def _squares_out_of_range(case: Case) -> Tensor:
     length, limits = torch.hypot(*case.operands), torch.finfo(case.dtype)
-    return (length < limits.smallest_normal**0.5) | (length > limits.smallest_normal**-0.5)
+    least: float = limits.smallest_normal**0.5
+    return (length < least) | (length > 1 / least)
 
 
 def _at_unit_distance(y: Tensor, x: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def _powers_out_of_range(case: Case) -> Tensor:
     dtype = torch.float32 if case.dtype in HALVES else case.dtype
     size, limits = case.operands[0].abs(), torch.finfo(dtype)
     reach = size.log2().abs() * max(abs(case.ord), abs(case.ord - 1), abs(case.ord - 2))
-    return (reach > -0.9 * math.log2(limits.smallest_normal)) & (size != 0)
+    return torch.logical_and(reach > -0.9 * math.log2(limits.smallest_normal), size != 0)
 
 
 def _takes_a_root(case: Case) -> Tensor:

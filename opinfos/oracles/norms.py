@@ -45,7 +45,8 @@ class NormCase(RowwiseCase):
     def __init__(
         self, norm: Norm, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
-        x, ord, dim, keepdim = (*call.args, *(2, None, False)[len(call.args) - 1 :])
+        defaults: tuple[Any, ...] = (2, None, False)
+        x, ord, dim, keepdim = call.args + defaults[len(call.args) - 1 :]
         by_rows = Arguments((x, [] if dim is None else dim, keepdim), {})
         super().__init__(REDUCTION, by_rows, dtype.to_complex() if x.is_complex() else dtype, ())
         self.call, self.dtype, self.scale, self.ord = call, dtype.to_real(), norm.scale, ord

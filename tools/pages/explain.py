@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import textwrap
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ def explain(name: str) -> str:
     spec = SPECS[name]
     lines = [signature(spec), "", inspect.getdoc(spec.op) or "", ""]
     lines += [f"Formula: {spec.oracle.describe()}", f"Error bounds: {bounds(spec)}", "", "Edges"]
-    functions = {
+    functions: dict[str, Callable[..., Tensor]] = {
         f"torch {torch.__version__}": spec.torch_op or spec.op,
         "ATEN": functools.partial(spec.op, semantics=refs.ATEN),
         "STABLE": spec.op,
