@@ -46,8 +46,9 @@ def traced_graph(spec: OpSpec, semantics: refs.Semantics = refs.STABLE) -> str:
     def definition(xs: list[Tensor]) -> Tensor:
         return spec.op(*xs, *call.args[len(xs) :], **call.kwargs, semantics=semantics)
 
-    with Route(LOWERINGS).taken():
-        graph = make_fx(definition)(tensors).graph
+    # An entry runs below autograd, which needs no copy of a view.
+    with Route(LOWERINGS).taken(), torch.inference_mode():
+        graph = make_fx(definition)([x.clone() for x in tensors]).graph
     graph.eliminate_dead_code()
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     names = dict(zip(inputs, spec.oracle.operand_names, strict=False))
@@ -56,6 +57,7 @@ def traced_graph(spec: OpSpec, semantics: refs.Semantics = refs.STABLE) -> str:
     for node in graph.nodes:
         if node.op == "call_function":
             name = getattr(node.target, "overloadpacket", node.target).__name__
+            name = "detach" if name == "alias" else name  # torch 2.14 traces one as the other
             if name == "full":  # a constant reads best in its place
                 names[node] = repr(node.args[1])
                 continue
