@@ -12,6 +12,7 @@ from torch import Tensor
 from ...refs.compat.nodes import is_cheap_to_read
 from ..compat.autograd import is_capturing, readable_values
 from ..compat.dispatcher import Kernel
+from ..fast.eager.route import forget_peaks, peaks_or
 from ..notices import Line, users_line, warn_once
 
 CALLS_BETWEEN_READS = 256
@@ -26,9 +27,10 @@ _calls = 0
 def warning_of_overflow(name: str, limiting: Kernel) -> Kernel:
     @functools.wraps(limiting)
     def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        forget_peaks()
         result = limiting(input, *args, **kwargs)
         if result is not NotImplemented and input.is_floating_point():
-            _look_at(name, input)
+            _look_at(name, peaks_or(input))
         return result
 
     return kernel

@@ -21,7 +21,7 @@ from ....refs.semantics import Semantics
 from .logsum import gaps, totals
 from .route import Gradients, Solved, eager
 from .softmax import flat_in_limits, gradient_of_logs, logs_of, row_factor
-from .steps import exp_, in_slabs, surely_above, surely_finite, widen
+from .steps import in_float32, in_slabs, rough_exp, surely_above, surely_finite, widen
 
 
 @eager(cross_entropy)
@@ -51,16 +51,18 @@ def _cross_entropy(
 
     is_dense = target.is_floating_point() or smoothing > 0
     form = (
-        _Dense(semantics, dim, smoothing, target.requires_grad or needs_weight)
+        _Dense(semantics, dim, x.dtype, smoothing, target.requires_grad or needs_weight)
         if is_dense
-        else _OneLabel(semantics, dim)
+        else _OneLabel(semantics, dim, x.dtype)
     )
     losses, maximum, rest = in_slabs(form.losses, x, *rows, dims=[dim])
 
     def backward(upstream: Tensor, x: Tensor, *saved: Tensor) -> Gradients:
         divisor, *kept = saved[others:]
         upstream = in_rows(upstream.contiguous(), x) if reduction == "none" else upstream / divisor
-        by_x, by_target, by_weight = in_slabs(form.gradients, x, upstream, *kept, dims=[dim])
+        by_x, by_target, by_weight = (in_slabs if is_dense else in_float32)(
+            form.gradients, x, upstream, *kept, dims=[dim]
+        )
         by_weight = by_weight.movedim(dim, -1) if needs_weight else None
         return [by_x, by_target, by_weight][: others + 1]
 
@@ -72,7 +74,7 @@ def _cross_entropy(
     if isinstance(divisor, Tensor):
         divisor = divisor.masked_fill(divisor == 0, math.inf)
     kept = (rest.new_full((), divisor) if isinstance(divisor, int) else divisor, maximum, rest)
-    return Solved(value.to(x.dtype), backward, (*kept, *rows), copies_input=True)
+    return Solved(value.to(x.dtype), backward, (*kept, *rows), copies_input=True, peaks=maximum)
 
 
 @dataclass
@@ -81,9 +83,10 @@ class _OneLabel:
 
     semantics: Semantics
     dim: int
+    dtype: torch.dtype
 
     def losses(self, x: Tensor, label: Tensor, share: Any = None, counted: Any = None) -> Gradients:
-        maximum, rest = totals([self.dim], x)
+        maximum, rest = totals([self.dim], self.dtype, x)
         is_finite = surely_finite(maximum)
         losses = rest.log1p().sub_(gaps(x.gather(self.dim, label), maximum, is_finite))
         if not is_finite:
@@ -104,7 +107,7 @@ class _OneLabel:
         gap = gaps(x, maximum, is_finite)
         # The label's probability less 1, times the row's total. In this form it does not cancel.
         own = gap.gather(self.dim, label).expm1_().sub_(rest).mul_(scale)
-        return [exp_(gap, scale).scatter_(self.dim, label, own), None, None]
+        return [rough_exp(gap, out=gap).mul_(scale).scatter_(self.dim, label, own), None, None]
 
 
 @dataclass
@@ -113,6 +116,7 @@ class _Dense:
 
     semantics: Semantics
     dim: int
+    dtype: torch.dtype
     smoothing: float
     needs_shares: bool
 
@@ -128,7 +132,7 @@ class _Dense:
 
     def losses(self, x: Tensor, *rows: Tensor) -> Gradients:
         shares, counted = self._shares(x, *rows)
-        logs, rest, maximum = logs_of(self.semantics, self.dim, x)
+        logs, rest, maximum = logs_of(self.semantics, self.dim, self.dtype, x)
         zero_wins = self.semantics.zero_weight == "wins" and not surely_above(logs, -math.inf)
         losses = surprise(shares, logs, zero_wins).sum(self.dim, True)
         return losses if counted is None else losses.masked_fill_(~counted, 0), maximum, rest
@@ -142,7 +146,7 @@ class _Dense:
             result = flat_in_limits(self.semantics, result, maximum).masked_fill_(upstream == 0, 0)
         if not self.needs_shares:
             return result if counted is None else result.masked_fill_(~counted, 0), None, None
-        logs = logs_of(self.semantics, self.dim, x)[0]
+        logs = logs_of(self.semantics, self.dim, self.dtype, x)[0]
         by_shares = logs * -upstream
         if not surely_finite(by_shares):
             by_shares.masked_fill_((upstream == 0) | ((shares == 0) & logs.isinf()), 0)

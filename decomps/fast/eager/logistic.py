@@ -1,22 +1,27 @@
 """sigmoid, logsigmoid and softplus."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
-from ....refs.core.promotion import FLOATS, widened
+from ....refs.core.promotion import FLOATS, HALVES, widened
 from ....refs.ops.logistic import logsigmoid, sigmoid, softplus
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, eager
-from .steps import aten, in_slabs, rounded, surely_above
+from .steps import aten, in_float32, in_slabs, rounded, surely_above
 
 _sigmoid = unhooked(aten.sigmoid.default)
 _sigmoid_backward = unhooked(aten.sigmoid_backward.default)
 _log_sigmoid = unhooked(aten.log_sigmoid_forward.default)
 _softplus = unhooked(aten.softplus.default)
 _softplus_backward = unhooked(aten.softplus_backward.default)
+_softplus_backward_into = unhooked(aten.softplus_backward.grad_input)
+
+_STRAIGHT = 40
+"""Beyond this the bend of softplus is too small for any dtype to show."""
 
 _SUBNORMAL_BELOW = {dtype: math.log(torch.finfo(widened(dtype)).tiny) for dtype in FLOATS}
 
@@ -28,21 +33,35 @@ def logistic(x: Tensor) -> Tensor:
     return value if surely_above(x, limit) else torch.where(x < limit, x.exp(), value, out=value)
 
 
+def times_logistic(factor: Tensor, x: Tensor, sign: int = 1, out: Tensor | None = None) -> Tensor:
+    """`factor * sigmoid(sign * x)` in one pass, if `factor * exp(sign * x)` cannot overflow."""
+    out = torch.empty_like(x) if out is None else out
+    result: Tensor = _softplus_backward_into(factor, x, sign, _STRAIGHT, grad_input=out)
+    return result
+
+
 @eager(sigmoid)
 def _logistic(semantics: Semantics, x: Tensor) -> Solved:
-    def gradient(upstream: Tensor, x: Tensor) -> Gradients:
-        # The slope is even, and 1 less the sigmoid of a negative number does not cancel.
-        return [_sigmoid_backward(upstream, logistic(x.abs().neg_()))]
+    def from_result(upstream: Tensor, x: Tensor, value: Tensor) -> Gradients:
+        product = upstream * value
+        return [times_logistic(product, x, -1, out=product)]
 
-    return Solved(logistic(x), lambda *given: in_slabs(gradient, *given), copies_input=True)
+    def from_size(upstream: Tensor, size: Tensor) -> Gradients:
+        # The slope is even, and 1 less the sigmoid of a negative number does not cancel.
+        return [_sigmoid_backward(upstream, times_logistic(size.new_ones(()), size, -1, out=size))]
+
+    value = logistic(x)
+    if x.dtype in HALVES:
+        return Solved(value, lambda g, x: in_slabs(from_size, g, x.abs()), copies_input=True)
+    return Solved(value, from_result, (value,), copies_input=True)
 
 
 @eager(logsigmoid)
 def _logsigmoid(semantics: Semantics, x: Tensor) -> Solved:
     def gradient(upstream: Tensor, x: Tensor) -> Gradients:
-        return [logistic(-x).mul_(upstream)]
+        return [times_logistic(x.new_ones(()), x, -1).mul_(upstream)]
 
-    return Solved(_log_sigmoid(x)[0], lambda *given: in_slabs(gradient, *given))
+    return Solved(_log_sigmoid(x)[0], functools.partial(in_float32, gradient))
 
 
 @eager(softplus)
@@ -51,11 +70,10 @@ def _bent(semantics: Semantics, x: Tensor, beta: float = 1, threshold: float = 2
     scale, limit = rounded(beta, dtype), rounded(threshold, dtype)
     if scale is None or limit is None or not 1e-30 < abs(scale) < 1e30:
         return None
-    # Beyond 40 the bend is too small for any dtype to show, and aten's `exp` could overflow.
-    limit = min(limit, 40)
+    limit = min(limit, _STRAIGHT)
 
     def gradient(upstream: Tensor, x: Tensor) -> Gradients:
         # aten multiplies the upstream gradient by `exp(x)` first, which can overflow.
         return [_softplus_backward(x.new_ones(()), x, scale, limit).mul_(upstream)]
 
-    return Solved(_softplus(x, scale, limit), lambda *given: in_slabs(gradient, *given))
+    return Solved(_softplus(x, scale, limit), functools.partial(in_float32, gradient))

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from ....refs.core.promotion import HALVES
@@ -11,7 +12,17 @@ from ....refs.ops.logsum import logaddexp, logaddexp2, logsumexp
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, eager
-from .steps import aten, exp_, in_slabs, replace_, surely_finite, where_above
+from .steps import (
+    aten,
+    exp_for,
+    in_float32,
+    in_slabs,
+    replace_,
+    rough_exp,
+    surely_above,
+    surely_finite,
+    where_above,
+)
 
 _maximum = unhooked(aten.maximum.default)
 _logaddexp = unhooked(aten.logaddexp.default)
@@ -31,14 +42,17 @@ def gaps(x: Tensor, maximum: Tensor, is_finite: bool) -> Tensor:
 def excess(terms: Tensor, dims: Sequence[int]) -> Tensor:
     """`sum(terms) - 1`, without adding a small term to a maximum's 1. It overwrites `terms`."""
     total = terms.sum(dims, True)
+    if surely_above(total, 2):
+        return total.sub_(1)
     rest = terms.frac_().sum(dims, True)
     return total.sub_(rest).round_().sub_(1).add_(rest)
 
 
-def totals(dims: Sequence[int], x: Tensor) -> tuple[Tensor, Tensor]:
+def totals(dims: Sequence[int], dtype: torch.dtype, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's maximum, and the `excess` of its shifted exponentials."""
     maximum = x.amax(dims, True)
-    return maximum, excess(exp_(gaps(x, maximum, surely_finite(maximum))), dims)
+    gap = gaps(x, maximum, surely_finite(maximum))
+    return maximum, excess(exp_for(dtype)(gap, out=gap), dims)
 
 
 def _in_limits(maximum: Tensor, share: Tensor) -> Tensor:
@@ -55,19 +69,21 @@ def _logsumexp(
         return None
 
     def gradient(x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor) -> Gradients:
-        share = upstream / (rest + 1)
-        if surely_finite(maximum):
-            return [exp_(x - maximum, share)]
-        result = exp_(gaps(x, maximum, False), _in_limits(maximum, share))
-        return [result.masked_fill_(x == math.inf, math.nan) if shows_overflow else result]
+        share, is_finite = upstream / (rest + 1), surely_finite(maximum)
+        gap = gaps(x, maximum, is_finite)
+        result = rough_exp(gap, out=gap).mul_(share if is_finite else _in_limits(maximum, share))
+        if semantics.overflow == "nan" and not is_finite:
+            result.masked_fill_(x == math.inf, math.nan)
+        return [result]
 
     def backward(upstream: Tensor, x: Tensor, maximum: Tensor, rest: Tensor) -> Gradients:
-        return in_slabs(gradient, x, upstream.reshape(rest.shape), maximum, rest, dims=dims)
+        return in_float32(gradient, x, upstream.reshape(rest.shape), maximum, rest, dims=dims)
 
-    shows_overflow = semantics.overflow == "nan"
-    maximum, rest = in_slabs(functools.partial(totals, dims), x, dims=dims)
+    maximum, rest = in_slabs(functools.partial(totals, dims, x.dtype), x, dims=dims)
     value = rest.log1p().add_(maximum).to(x.dtype).contiguous()
-    return Solved(value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims)
+    return Solved(
+        value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims, peaks=maximum
+    )
 
 
 def _add_in_log_space(
@@ -99,5 +115,5 @@ def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
     return high.add_(gap.exp2_().log1p_().div_(math.log(2)))
 
 
-eager(logaddexp)(functools.partial(_add_in_log_space, _logaddexp, exp_))
+eager(logaddexp)(functools.partial(_add_in_log_space, _logaddexp, lambda x: rough_exp(x, out=x)))
 eager(logaddexp2)(functools.partial(_add_in_log_space, _logaddexp2, Tensor.exp2_))

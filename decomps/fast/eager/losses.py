@@ -9,10 +9,10 @@ from torch import Tensor
 from ....refs.core.outputs import strided_like
 from ....refs.ops.losses import binary_cross_entropy_with_logits, kl_div, outcome_weights
 from ....refs.semantics import Semantics
-from .logistic import logistic
+from .logistic import times_logistic
 from .route import Gradients, Solved, eager
 from .steps import (
-    exp_,
+    exp,
     in_slabs,
     may_read,
     replace_,
@@ -98,14 +98,15 @@ def _binary_cross_entropy(
         )
 
     def gradients(x: Tensor, upstream: Tensor, target: Tensor, *weights: Tensor) -> Gradients:
-        (yes, no), opposite = outcomes(target, *weights), -x
-        by_x = logistic(x).mul_(no).addcmul_(logistic(opposite), yes, value=-1).mul_(upstream)
+        yes, no = outcomes(target, *weights)
+        by_x = times_logistic(no, x).sub_(times_logistic(yes, x, -1)).mul_(upstream)
         by_target = None
         if needs_target:
-            by_target = opposite
             if has_pos_weight:
                 of_yes, of_no = _costs(x)
                 by_target = of_yes.mul_(weights[-1]).sub_(of_no)
+            else:
+                by_target = -x
             by_target.mul_(upstream * weights[0] if has_weight else upstream)
         return by_x, by_target, *[None] * len(weights)
 
@@ -116,5 +117,6 @@ def _binary_cross_entropy(
 
 def _costs(x: Tensor) -> tuple[Tensor, Tensor]:
     """`-logsigmoid(x)` and `-logsigmoid(-x)`."""
-    shared, above = exp_(x.abs().neg_()).log1p_(), where_above(x, 0, x)
+    lower = x.abs().neg_()
+    shared, above = exp(lower, out=lower).log1p_(), where_above(x, 0, x)
     return (above - x).add_(shared), above.add_(shared)

@@ -10,7 +10,7 @@ from ....refs.semantics import Semantics
 from .logsum import row_dims
 from .roots import square_root
 from .route import Gradients, Solved, as_compiled, eager
-from .steps import in_slabs, may_read, surely_between
+from .steps import in_float32, in_slabs, may_read, surely_between
 
 _SAFE = 2.0**-40, 2.0**40
 """Between these norms no square overflows, and none that underflows would have counted."""
@@ -41,7 +41,7 @@ def _euclidean(
         return as_compiled(vector_norm, semantics, x, 2, dims).backward(upstream, x)
 
     def backward(upstream: Tensor, x: Tensor, norm: Tensor) -> Gradients:
-        return in_slabs(gradient, x, upstream.reshape(norm.shape), norm, dims=dims)
+        return in_float32(gradient, x, upstream.reshape(norm.shape), norm, dims=dims)
 
     (norm,) = in_slabs(norms, x, dims=dims)
     value = norm.to(x.dtype, copy=True).contiguous()

@@ -12,7 +12,16 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from ..power import general_gradients
 from .route import Gradients, Solved, eager, left_to_aten
-from .steps import aten, in_slabs, may_read, rounded, surely_above, surely_finite, where_above
+from .steps import (
+    aten,
+    in_float32,
+    in_slabs,
+    may_read,
+    rounded,
+    surely_above,
+    surely_finite,
+    where_above,
+)
 
 _pow, _sqrt = unhooked(aten.pow.Tensor_Tensor), unhooked(aten.sqrt.default)
 
@@ -90,7 +99,7 @@ def _to_a_number(x: Tensor, exponent: float | None) -> Solved | None:
         (value,) = in_slabs(lambda x: [_raised(x, exponent, least)], x)
     else:
         value = _raised(x, exponent, least)
-    return Solved(value, lambda *given: in_slabs(gradient, *given))
+    return Solved(value, lambda *given: in_float32(gradient, *given))
 
 
 # At most three roundings each. A partial result overflows or underflows only if the whole does.

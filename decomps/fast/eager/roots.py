@@ -11,7 +11,15 @@ from ....refs.ops.roots import hypot, sqrt
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .route import Gradients, Solved, as_compiled, eager, left_to_aten
-from .steps import aten, in_slabs, may_read, surely_between, surely_finite, zero_unless_above_
+from .steps import (
+    aten,
+    in_slabs,
+    may_read,
+    surely_above,
+    surely_between,
+    surely_finite,
+    zero_unless_above_,
+)
 
 square_root, _hypot = unhooked(aten.sqrt.default), unhooked(aten.hypot.default)
 
@@ -25,11 +33,12 @@ def _sqrt(semantics: Semantics, x: Tensor) -> Solved:
     value = square_root(x)
     if x.dtype not in HALVES:
         return Solved(value, gradient, (value,), stand_in=lambda root: root * root)
-    return Solved(
-        value,
-        lambda *given: in_slabs(lambda g, x: gradient(g, square_root(x)), *given),
-        copies_input=True,
-    )
+
+    def from_input(upstream: Tensor, x: Tensor) -> Gradients:
+        (result,) = in_slabs(lambda g, x: [x.rsqrt_().mul_(0.5).mul_(g)], upstream, x)
+        return [result if surely_above(x, 0) else zero_unless_above_(result, x.abs(), 0)]
+
+    return Solved(value, from_input, copies_input=True)
 
 
 @left_to_aten(sqrt)

@@ -1,6 +1,7 @@
 """The route of a block: how a fast path takes a definition's place in eager code."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ class Solved(NamedTuple):
     """Those of a row."""
     copies_input: bool = False
     """torch does not save this op's first operand, so a program may overwrite it."""
+    peaks: Tensor | None = None
+    """A few numbers, with +inf among them if that is the maximum of a row."""
     stand_in: Callable[..., Tensor] | None = None
     """If given, the one operand is neither saved nor passed to `backward`. From `kept`, this makes
     a tensor at which the definition has the same derivatives."""
@@ -81,12 +84,29 @@ def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any)
     solved: Solved | None = without_grad(path.function, semantics, *args, **kwargs)
     if solved is None:
         return None
+    _thread.peaks = solved.peaks
     if not is_tracked(operands):
         return solved.value
     if solved.copies_input:
         operands = [operands[0].clone(), *operands[1:]]
     blanks = [... if isinstance(x, Tensor) else x for x in args]
     return _node_of(op)((solved, (op, semantics, blanks, kwargs)), *operands)
+
+
+class _Thread(threading.local):
+    peaks: Tensor | None = None
+
+
+_thread = _Thread()
+
+
+def forget_peaks() -> None:
+    _thread.peaks = None
+
+
+def peaks_or(input: Tensor) -> Tensor:
+    """Where to look for +inf after a call. If a fast path took it, that spares a pass."""
+    return input if _thread.peaks is None else _thread.peaks
 
 
 def _are_alike(op: Op[...], first: Tensor, *others: Tensor) -> bool:

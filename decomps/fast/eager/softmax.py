@@ -17,13 +17,25 @@ from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
 from .logsum import excess, gaps
 from .route import Gradients, Solved, eager
-from .steps import aten, exp, exp_, in_slabs, may_read, replace_, surely_above, surely_finite
+from .steps import (
+    aten,
+    exp,
+    exp_for,
+    in_float32,
+    in_slabs,
+    may_read,
+    replace_,
+    rough_exp,
+    surely_above,
+    surely_finite,
+)
 
 _softmax = unhooked(aten._softmax.default)
 _softmax_backward = unhooked(aten._softmax_backward_data.default)
 
 _SHORT_ROW, _SHORT_HALF_ROW = 16, 4096
 """aten adds up a row in sequence, and in a longer one the roundings can show."""
+_NO_PEAKS = torch.empty(0, device="cpu")
 
 
 @eager(softmax)
@@ -54,14 +66,23 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
 
     if not is_half:
         kept = weights_of(x)
-        return Solved(kept[0], gradients, kept, dims, stand_in=_from_weights)
+        peaks = kept[1] if len(kept) > 1 else _NO_PEAKS
+        return Solved(kept[0], gradients, kept, dims, peaks=peaks, stand_in=_from_weights)
 
     # The rounded result is too coarse for the gradient.
+    def from_input(upstream: Tensor, x: Tensor) -> Gradients:
+        if has_leader:
+            return gradients(upstream, *weights_of(x))
+        return [_softmax_backward(upstream, _softmax(x, dim, False), dim, x.dtype)]
+
     value = _softmax(x, dim, False) if may_read(x) and not is_long else None
-    if value is None or not surely_finite(value.select(dim, 0)):
+    largest = math.nan if value is None else value.max().item()
+    has_leader, is_finite = not largest < 0.9, largest == largest
+    if value is None or not is_finite:
         (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
-    backward = functools.partial(in_slabs, lambda g, x: gradients(g, *weights_of(x)), dims=dims)
-    return Solved(value, backward, dims=dims, copies_input=True)
+    backward = functools.partial(in_slabs, from_input, dims=dims)
+    peaks = _NO_PEAKS if is_finite else None
+    return Solved(value, backward, dims=dims, copies_input=True, peaks=peaks)
 
 
 @eager(log_softmax)
@@ -73,34 +94,46 @@ def _logs(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solve
 
     def gradients(upstream: Tensor, x: Tensor, rest: Tensor, maximum: Tensor) -> Gradients:
         """`x` is the input if that is of a half type, and otherwise the result."""
+        if not is_half and surely_above(rest, 0.5) and surely_finite(maximum):
+            weights = rough_exp(x)
+            return [
+                torch.addcmul(upstream, weights, upstream.sum(dim, True), value=-1, out=weights)
+            ]
         is_finite, top = surely_finite(maximum), maximum if is_half else rest.log1p().neg_()
         gradient = gradient_of_logs(upstream, gaps(x, top, is_finite), rest, dim)
         return [gradient if is_finite else flat_in_limits(semantics, gradient, maximum)]
 
-    backward = functools.partial(in_slabs, gradients, dims=dims)
-    forward = functools.partial(logs_of, semantics, dim)
-    value, rest, maximum = in_slabs(forward, x.contiguous(), dims=dims)
+    def backward(upstream: Tensor, x: Tensor, rest: Tensor, maximum: Tensor) -> Gradients:
+        run = in_float32 if surely_above(rest, 0.5) else in_slabs
+        return run(gradients, upstream, x, rest, maximum, dims=dims)
+
+    forward = functools.partial(logs_of, semantics, dim, x.dtype)
+    value, rest, maximum = in_float32(forward, x.contiguous(), dims=dims)
     if is_half:
-        return Solved(value, backward, (rest, maximum), dims, copies_input=True)
-    return Solved(value, backward, (value, rest, maximum), dims, stand_in=_from_logs)
+        return Solved(value, backward, (rest, maximum), dims, copies_input=True, peaks=maximum)
+    kept = value, rest, maximum
+    return Solved(value, backward, kept, dims, peaks=maximum, stand_in=_from_logs)
 
 
-def logs_of(semantics: Semantics, dim: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def logs_of(
+    semantics: Semantics, dim: int, dtype: torch.dtype, x: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The log-weights, which are `x - maximum - log1p(rest)`, then `rest` and `maximum`."""
     maximum = x.amax(dim, True)
     is_finite = surely_finite(maximum)
     gap = gaps(x, maximum, is_finite)
-    rest = excess(exp(gap), [dim])
+    (rest,) = in_slabs(lambda gap: [excess(exp_for(dtype)(gap), [dim])], gap, dims=[dim])
     shift = rest.log1p() if is_finite else rest.log1p() - row_factor(semantics, maximum).log()
     return gap.sub_(shift), rest, maximum
 
 
 def gradient_of_logs(upstream: Tensor, gap: Tensor, rest: Tensor, dim: int) -> Tensor:
     """It overwrites `gap`, which is each element's distance from its row's maximum."""
-    leaders = None if surely_above(rest, 0.5) else torch.eq(gap, 0, out=torch.empty_like(gap))
-    gradient = exp_(gap, upstream.sum(dim, True).div_(-1 - rest)).add_(upstream)
-    if leaders is None:
-        return gradient
+    share = upstream.sum(dim, True).div_(-1 - rest)
+    if surely_above(rest, 0.5):
+        return torch.addcmul(upstream, rough_exp(gap, out=gap), share, out=gap)
+    leaders = torch.eq(gap, 0, out=torch.empty_like(gap))
+    gradient = exp(gap, out=gap).mul_(share).add_(upstream)
     return gradient.addcmul_(leaders, _miss(gradient, dim).mul_(rest <= 0.5), value=-1)
 
 

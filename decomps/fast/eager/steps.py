@@ -72,19 +72,26 @@ def replace_(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
     return result
 
 
-def exp(x: Tensor, factor: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`factor * exp(x)` for `x <= 0`. What a NaN gives is not specified."""
-    if x.numel() < 512:
-        return torch.exp(x, out=out) if factor is None else torch.exp(x, out=out).mul_(factor)
-    # ELU's slope has the product built in, and on CPU it is ten times as fast as `exp` at -inf.
-    factor = x.new_ones(()) if factor is None else factor
-    out = torch.empty_like(x) if out is None else out
-    result: Tensor = _elu_backward_into(factor, 1, 1, 1, False, x, grad_input=out)
+def exp(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """`exp(x)` for `x <= 0`. What a NaN gives is not specified."""
+    if x.numel() < 512 or not x.is_cpu:
+        return torch.exp(x, out=out)
+    # The slope of ELU is an exponential that is five times as fast as aten's own at -inf.
+    ones, out = x.new_ones(x.shape[-1]), torch.empty_like(x) if out is None else out
+    result: Tensor = _elu_backward_into(ones, 1, 1, 1, False, x, grad_input=out)
     return result
 
 
-def exp_(x: Tensor, factor: Tensor | None = None) -> Tensor:
-    return exp(x, factor, x)
+def rough_exp(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """Twice as fast on CPU. It rounds `x` once more, which is worth `abs(x)` ULP of the result."""
+    if x.numel() < 512 or not x.is_cpu:
+        return torch.exp(x, out=out)
+    return torch.mul(x, 1 / math.log(2), out=out).exp2_()
+
+
+def exp_for(dtype: torch.dtype) -> Callable[..., Tensor]:
+    """For a sum of exponentials, whose result is rounded to `dtype`."""
+    return rough_exp if dtype in HALVES else exp
 
 
 # Numbers.
@@ -113,6 +120,14 @@ def _rounded(number: float, dtype: torch.dtype) -> float | None:
 
 SLAB = 2**19
 """Elements for each thread. The partial results of so many stay in the cache."""
+
+
+def in_float32(
+    function: Callable[..., Sequence[Tensor | None]], *tensors: Tensor, dims: Sequence[int] = ()
+) -> Sequence[Any]:
+    """`in_slabs` for a function that works in its result's memory, so that only widening costs."""
+    is_half = tensors[0].dtype in HALVES
+    return in_slabs(function, *tensors, dims=dims) if is_half else function(*tensors)
 
 
 def in_slabs(
