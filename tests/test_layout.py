@@ -46,7 +46,7 @@ def test_imports_make_no_circle():
         {
             str(path.parent.relative_to(ROOT))
             for path in SOURCES
-            if path.parent.name not in ("ops", "fast")
+            if not {"ops", "fast"} & set(path.relative_to(ROOT).parts)
         }
     ),
 )

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import decomps
 from ..opinfos.ops import SPECS
 from ..opinfos.oracles.cases import Arguments
 from ..opinfos.oracles.expected import VALUE
@@ -30,7 +31,10 @@ from .checking.evaluation import Depth, Outcome, Request, evaluate
 from .checking.judging import Judge, Mismatch, Standard, Verdict, alike, significant_strides
 from .checking.reproducers import reproducer
 from .checking.source import show_call
+from .checking.targets.blocks import Use
 from .checking.targets.eager import Refs
+
+_TARGETS = {"refs": Refs, "use": Use}
 
 
 class Trial(NamedTuple):
@@ -79,10 +83,17 @@ def _forward(function: Callable[..., Tensor], trial: Trial) -> Outcome:
     )
 
 
-def run(trial: Trial) -> tuple[Request, Verdict | None]:
+def _function(trial: Trial, target: str) -> Callable[..., Tensor]:
+    ref = functools.partial(trial.spec.op, semantics=PRESETS[trial.semantics])
+    if target == "refs":
+        return ref
+    return decomps.use(trial.semantics, ops="all")(trial.spec.torch_op or ref)
+
+
+def run(trial: Trial, target: str = "refs") -> tuple[Request, Verdict | None]:
     """The checker's verdict, or None if ref and aten agree so well that it needs no oracle."""
     spec, call, semantics, depth = trial
-    kernel, ref = spec.torch_op, functools.partial(spec.op, semantics=PRESETS[semantics])
+    kernel, ref = spec.torch_op, _function(trial, target)
     if kernel is None:
         return _run_against_the_oracle(ref, trial)
     aten = _forward(kernel, trial)
@@ -130,14 +141,16 @@ def _agree(spec: OpSpec, ours: Outcome, aten: Outcome) -> bool:
     return all(alike(spec, q, got, aten.results[q]).all() for q, got in ours.results.items())
 
 
-def fuzz(seed: int, numbers: Iterable[int], specs: Sequence[OpSpec]) -> Summary:
+def fuzz(
+    seed: int, numbers: Iterable[int], specs: Sequence[OpSpec], target: str = "refs"
+) -> Summary:
     summary = Summary()
     with warnings.catch_warnings():
         # Odd calls draw warnings, and none is a finding.
         warnings.simplefilter("ignore")
         for number in numbers:
             trial = draw(seed, number, specs)
-            request, verdict = run(trial)
+            request, verdict = run(trial, target)
             if verdict is None:
                 outcome = "both refuse" if request.may_raise else "agree"
             elif verdict.mismatches:
@@ -152,14 +165,14 @@ def fuzz(seed: int, numbers: Iterable[int], specs: Sequence[OpSpec]) -> Summary:
     return summary
 
 
-def describe(difference: Difference, seed: int) -> str:
+def describe(difference: Difference, seed: int, target: str = "refs") -> str:
     """A script that fails while the difference lasts."""
     number, (spec, call, semantics, depth), request, mismatch = difference
     lines = [
-        f"# --seed {seed} --start {number} --cases 1",
+        f"# --seed {seed} --start {number} --cases 1" + f" --target {target}" * (target != "refs"),
         f"# {mismatch.kind}: {show_call(spec.name, call)} under {semantics}",
         f"# got {mismatch.got}, {mismatch.judge} gives {mismatch.wanted}",
-        reproducer(Refs(), spec, request, semantics, mismatch, depth > Depth.VALUE),
+        reproducer(_TARGETS[target](), spec, request, semantics, mismatch, depth > Depth.VALUE),
     ]
     return "\n".join(lines)
 
@@ -171,15 +184,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--cases", type=int, default=10_000, help="how many (default: 10000)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--start", type=int, default=0, help="the number of the first case")
+    parser.add_argument(
+        "--target", choices=_TARGETS, default="refs", help="the refs, or torch's ops in use()"
+    )
     options = parser.parse_args(argv)
     if options.cases < 1:
         parser.error("--cases must be at least 1")
 
     started = time.process_time()
     numbers = range(options.start, options.start + options.cases)
-    summary = fuzz(options.seed, numbers, list(SPECS.values()))
+    summary = fuzz(options.seed, numbers, list(SPECS.values()), options.target)
     for difference in summary.unexplained:
-        print(describe(difference, options.seed), end="\n\n")
+        print(describe(difference, options.seed, options.target), end="\n\n")
     seconds = time.process_time() - started
     print(f"{options.cases} cases on torch {torch.__version__} in {seconds:.0f} CPU-seconds")
     for outcome, count in summary.outcomes.most_common():

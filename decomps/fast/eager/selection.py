@@ -50,7 +50,7 @@ def to_the_larger(upstream: Tensor, a: Tensor, b: Tensor, needed: tuple[bool, bo
 
 @left_to_aten(maximum, minimum)
 def _have_one_integer_dtype(semantics: Semantics, tracked: bool, a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.dtype in BOOL + INTEGERS
+    return (a.dtype, a.device) == (b.dtype, b.device) and a.dtype in BOOL + INTEGERS
 
 
 @left_to_aten(relu)

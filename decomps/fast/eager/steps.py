@@ -72,19 +72,23 @@ def replace_(x: Tensor, nan: float, posinf: float, neginf: float) -> Tensor:
     return result
 
 
+SHORT = 512
+"""Below this size, the plain `exp` is the fastest."""
+
+
 def exp(x: Tensor, out: Tensor | None = None) -> Tensor:
     """`exp(x)` for `x <= 0`. What a NaN gives is not specified."""
-    if x.numel() < 512 or not x.is_cpu:
+    if x.numel() < SHORT or not x.is_cpu:
         return torch.exp(x, out=out)
     # The slope of ELU is an exponential that is five times as fast as aten's own at -inf.
-    ones, out = x.new_ones(x.shape[-1]), torch.empty_like(x) if out is None else out
+    ones, out = x.new_ones(x.shape[-1:]), torch.empty_like(x) if out is None else out
     result: Tensor = _elu_backward_into(ones, 1, 1, 1, False, x, grad_input=out)
     return result
 
 
 def rough_exp(x: Tensor, out: Tensor | None = None) -> Tensor:
     """Twice as fast on CPU. It rounds `x` once more, which is worth `abs(x)` ULP of the result."""
-    if x.numel() < 512 or not x.is_cpu:
+    if x.numel() < SHORT or not x.is_cpu:
         return torch.exp(x, out=out)
     return torch.mul(x, 1 / math.log(2), out=out).exp2_()
 

@@ -2,7 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from .... import decomps
 from ....opinfos.oracles.cases import Arguments
@@ -28,9 +30,12 @@ class Use(Target):
     ) -> Sequence[Outcome | None]:
         return [self.run_one(spec, *pair, semantics) for pair in zip(requests, depths, strict=True)]
 
+    def function(self, spec: OpSpec, request: Request, semantics: str) -> Callable[..., Tensor]:
+        return spec.torch_op or functools.partial(spec.op, semantics=PRESETS[semantics])
+
     def run_one(self, spec: OpSpec, request: Request, depth: Depth, semantics: str) -> Outcome:
         """Each depth runs other code: aten's kernel, the closed form, and the definition."""
-        op = spec.torch_op or functools.partial(spec.op, semantics=PRESETS[semantics])
+        op = self.function(spec, request, semantics)
         # Strong zeros would cover up a NaN that a path should not have made.
         with decomps.use(semantics, ops="all", strong_zeros=False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"primrefs: \w+ met \+inf")

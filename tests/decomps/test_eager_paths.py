@@ -1,0 +1,235 @@
+"""The fast paths of `use()`: each branch against the oracle, and what they save and read."""
+
+import dataclasses
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import each_spec, first_call, inf, of_tensors
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from primrefs import decomps, refs
+from primrefs.decomps.fast.eager import route, small, steps
+from primrefs.opinfos.ops import SPECS
+from primrefs.refs.registry import OPS
+from primrefs.tools import check, fuzz
+from primrefs.tools.checking.evaluation import Depth
+from primrefs.tools.checking.targets.blocks import Use
+from primrefs.tools.checking.targets.stacking import stacking_key
+from primrefs.tools.reports.text import render
+
+each_torch_op = pytest.mark.parametrize(
+    "spec", [s for s in SPECS.values() if s.torch_op], ids=lambda spec: spec.name
+)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Samples take the branches of large tensors, in slabs of a few elements."""
+    monkeypatch.setattr(small, "SMALL", 0)
+    monkeypatch.setattr(steps, "SHORT", 0)
+    monkeypatch.setattr(steps, "SLAB", 8)
+
+
+class OneByOne(Use):
+    """Each element or row is a call of its own, so that no neighbour's edge picks its branch."""
+
+    def function(self, spec, request, semantics):
+        whole = super().function(spec, request, semantics)
+        if stacking_key(spec, request) is None:
+            return whole
+
+        def one_by_one(*args):
+            count = len(next(x for x in args if torch.is_tensor(x)))
+            parts = [x.split(1) if torch.is_tensor(x) else [x] * count for x in args]
+            return torch.cat([whole(*part) for part in zip(*parts, strict=True)])
+
+        return one_by_one
+
+    def depth(self, spec, request):
+        return Depth.GRADIENT
+
+
+def assert_passes(target, spec, **options):
+    report = check(target, ops=[spec.name], **options)
+    assert report.passed, render(report)
+
+
+@each_spec
+def test_the_closed_forms_meet_the_oracle(spec, as_if_large):
+    regions = ["ordinary", "ties", "edge examples"]
+    assert_passes("use", spec, dtypes=["float32"], regions=regions, semantics="stable")
+
+
+@pytest.mark.slow
+@each_spec
+def test_every_branch_meets_the_oracle(spec, request):
+    assert_passes("use", spec, dtypes=["float32"], semantics="aten")
+    assert_passes(OneByOne(), spec, dtypes=["float32"], semantics="stable")
+    request.getfixturevalue("as_if_large")
+    assert_passes(OneByOne(), spec, dtypes=["float32", "bfloat16"], semantics="stable")
+
+
+@pytest.mark.slow
+def test_random_calls(capsys, as_if_large):
+    assert fuzz.main(["--target", "use", "--cases", "700"]) == 0, capsys.readouterr().out
+
+
+def test_every_op_has_a_path():
+    assert all("eager" in op.fast_paths for op in OPS.values())
+
+
+def tracked_call(spec, function, dtype=torch.float32):
+    args, kwargs = first_call(spec, dtype)
+    call, tensors = of_tensors(function, args, **kwargs)
+    leaves = [x.requires_grad_(x.is_floating_point()) for x in tensors]
+    return call, [x.clone() for x in leaves], [x for x in leaves if x.requires_grad]
+
+
+@each_spec
+def test_a_ref_takes_the_path_inside_a_block_and_only_there(spec, as_if_large):
+    call, operands, _ = tracked_call(spec, spec.op)
+    with mock.patch.object(OPS[spec.name].signature.__class__, "evaluate") as definition:
+        with decomps.use():
+            call(*operands)
+            assert not definition.called
+            with decomps.suspended():
+                call(*operands)
+        call(*operands)
+    assert definition.call_count == 2
+
+
+@each_torch_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_torch_lets_a_program_overwrite_is_safe_to_overwrite(spec, dtype, as_if_large):
+    def gradients(overwritten):
+        call, operands, leaves = tracked_call(spec, spec.torch_op, dtype)
+        result = call(*operands)
+        if overwritten is not None:
+            [*operands, result][overwritten].detach().zero_()
+        return torch.autograd.grad(result, leaves, torch.rand(result.shape, generator=seeded()))
+
+    for position in range(len(tracked_call(spec, spec.torch_op)[1]) + 1):
+        try:
+            gradients(position)
+        except RuntimeError:
+            continue
+        with decomps.use():
+            torch.testing.assert_close(gradients(position), gradients(None), rtol=0, atol=0)
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+@each_torch_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_no_more_is_saved_than_the_operands_and_the_result(spec, dtype, as_if_large):
+    call, operands, _ = tracked_call(spec, spec.torch_op, dtype)
+    saved = []
+    with decomps.use(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        result = call(*operands)
+    full = [x.nbytes for x in saved if x.numel() >= operands[0].numel()]
+    assert sum(full) <= sum(x.nbytes for x in (*operands, result))
+
+
+@each_spec
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_off_cpu_no_value_is_read(spec, dtype):
+    """Meta and fake tensors raise if asked for a value. A CPU build cannot fake every CUDA op."""
+    call, operands, _ = tracked_call(spec, spec.op, dtype)
+    with mock.patch.object(route, "attempt", side_effect=route.attempt) as attempt, decomps.use():
+        leaves = [x.detach().to("meta").requires_grad_(x.requires_grad) for x in operands]
+        result = call(*leaves)
+        result.backward(torch.ones_like(result))
+    assert leaves[0].grad.is_meta
+    op, semantics, args, _ = attempt.call_args.args
+    device = "cuda" if torch.backends.cuda.is_built() else "meta"
+    with FakeTensorMode(), torch.no_grad():
+        args = [
+            torch.empty(x.shape, dtype=x.dtype, device=device, requires_grad=x.requires_grad)
+            if torch.is_tensor(x)
+            else x
+            for x in args
+        ]
+        solved = op.fast_paths["eager"].function(semantics, *args)
+        if spec.name in ("log1mexp", "kl_div", "binary_cross_entropy_with_logits"):
+            assert solved is None
+            return
+        operands = [] if solved.stand_in else [x for x in args if torch.is_tensor(x)]
+        gradient = solved.backward(solved.value, *operands, *solved.kept)[0]
+    assert (gradient.device.type, gradient.shape) == (device, args[0].shape)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("top", [0.0, 3.0, 10.3, 25.0])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_the_roundings_of_a_long_row_of_equal_terms_do_not_pile_up(name, top, dim):
+    x = torch.full((2, 30_000), -top).index_fill(1, torch.tensor([7]), 0).movedim(1, dim)
+    found = []
+    for dtype, scope in ((torch.float32, decomps.use), (torch.float64, decomps.suspended)):
+        leaf = x.contiguous().to(dtype).requires_grad_()
+        with scope():
+            result = getattr(refs, name)(leaf, dim)
+            (gradient,) = torch.autograd.grad(
+                result.flatten()[7 if name != "logsumexp" else 0], leaf
+            )
+        found.append((result.double(), gradient.double()))
+    bounds, eps = SPECS[name].bounds, torch.finfo(torch.float32).eps
+    for got, exact, bound in zip(*found, (bounds.value, bounds.gradient), strict=True):
+        tail = 1 - exact.abs().log().clamp(-100, 0)
+        assert ((got - exact).abs() <= bound * eps * tail * exact.abs()).all()
+
+
+def test_a_second_derivative_counts_an_operand_once(as_if_large):
+    found = []
+    for scope in (decomps.use, decomps.suspended):
+        x = torch.tensor([0.5, 2.0], dtype=torch.float64, requires_grad=True)
+        with scope():
+            (first,) = torch.autograd.grad((x**x * x ** x.exp()).sum(), x, create_graph=True)
+            found.append([first, *torch.autograd.grad(first.sum(), x)])
+    torch.testing.assert_close(*found)
+
+
+def test_a_batch_of_upstream_gradients(as_if_large):
+    x = torch.tensor([[0, -inf, 1], [-inf, -inf, -inf]], requires_grad=True)
+    wanted = torch.autograd.functional.jacobian(lambda x: refs.softmax(x, 1), x)
+    with decomps.use():
+        got = torch.autograd.functional.jacobian(lambda x: x.softmax(1), x, vectorize=True)
+    torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("tie", ["input", "min_norm"])
+@pytest.mark.parametrize("bounds", [(0, 1), (0, None), (torch.zeros(3), torch.ones(3))], ids=str)
+def test_each_tie_rule(tie, bounds, as_if_large):
+    semantics = dataclasses.replace(refs.STABLE, clamp_tie=tie)
+    x = torch.tensor([0, 0.5, 1], requires_grad=True)
+    wanted = torch.autograd.grad(refs.clamp(x, *bounds, semantics=semantics).sum(), x)
+    with decomps.use(semantics):
+        assert torch.equal(torch.autograd.grad(x.clamp(*bounds).sum(), x)[0], wanted[0])
+
+
+def test_a_zero_keeps_its_sign_in_atens_vector_loops():
+    zeros = torch.full((67,), -0.0)
+    with decomps.use():
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            x = zeros.to(dtype)
+            for result in (
+                x.relu(),
+                x.clamp(0, 1),
+                x.clamp_min(0),
+                F.hardtanh(x, 0, 1),
+                F.relu6(x),
+            ):
+                assert result.signbit().all()
+            assert not (-x).clamp_max(-0.0).signbit().any()
+
+
+def test_a_call_that_aten_answers_is_passed_on_untouched():
+    x, ids = torch.rand(5000), torch.arange(5000)
+    no_call = mock.patch.object(route.Call, "promote", None)
+    with no_call, mock.patch.object(route, "without_grad", None), decomps.use():
+        assert math.isfinite(x.sqrt().pow_(2).clamp_(0, 1).nan_to_num().relu().sum())
+        assert torch.maximum(ids.clamp(min=1) ** 2, ids).min() == 1
