@@ -155,7 +155,8 @@ def test_off_cpu_no_value_is_read(spec, dtype):
             for x in args
         ]
         solved = op.fast_paths["eager"].function(semantics, *args)
-        if spec.name in ("log1mexp", "kl_div", "binary_cross_entropy_with_logits"):
+        declines = ("log1mexp", "kl_div", "binary_cross_entropy_with_logits")
+        if spec.name in declines or (spec.name, device) == ("logcumsumexp", "meta"):
             assert solved is None
             return
         operands = [] if solved.stand_in else [x for x in args if torch.is_tensor(x)]

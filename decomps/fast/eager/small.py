@@ -164,7 +164,8 @@ def _are_of_like_size(a: Tensor, b: Tensor) -> bool:
 
 @in_float64(vector_norm)
 def _has_terms_of_like_size(x: Tensor, ord: Any = 2, *options: Any) -> bool:
-    return ord == 2 and _within(x.detach().abs(), 1e-3, 10)
+    # The norm of one element has a second derivative of exactly 0.
+    return ord == 2 and min(x.shape, default=1) > 1 and _within(x.detach().abs(), 1e-3, 10)
 
 
 @in_float64(losses.kl_div)
