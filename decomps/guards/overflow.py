@@ -44,10 +44,10 @@ def _look_at(name: str, operand: Tensor) -> None:
             _warn(name, users_line())
         return
     global _calls
-    with readable_values(operand) as x:
-        if x is None:
+    with readable_values(operand) as values:
+        if values is None:
             return
-        key, met = (name, users_line(), x.device), (x == math.inf).any()
+        key, met = (name, users_line(), values.device), (values == math.inf).any()
         with _lock:
             _unread[key] = met | _unread[key] if key in _unread else met
             _calls += 1
