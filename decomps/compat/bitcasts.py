@@ -4,13 +4,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor.codegen.cpp import DTYPE_TO_CPP, CppVecOverrides
+from torch._inductor.codegen.cpp import CppVecOverrides
+from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.virtualized import V
 
 from ...refs.compat.missing_api import uses_private_api
 
-_by_lanes = CppVecOverrides.to_dtype_bitcast
+_by_lanes: Any = CppVecOverrides.to_dtype_bitcast
 
 
 @uses_private_api

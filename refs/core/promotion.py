@@ -95,7 +95,7 @@ def require_fit(number: Number, dtype: torch.dtype) -> None:
     elif is_symbolic(number) and dtype != torch.float16:
         return  # Only a number above 1e38 would fail, which is not worth a guard.
     else:
-        size = abs(number)
+        size = abs(number)  # type: ignore[arg-type]
         fits = (size <= torch.finfo(dtype).max) | (size == math.inf) | (size != size)
     shown = "a symbolic value" if is_symbolic(number) else f"value {number}"
     require(fits, f"{shown} cannot be converted to type {dtype} without overflow")

@@ -199,7 +199,7 @@ def _fit_bounds(call: Call, names: list[str], has_number: bool) -> None:
             require_fit(bound, _read_as(call, bound))
 
 
-def _read_as(call: Call, bound: Number) -> torch.dtype:
+def _read_as(call: Call, bound: float) -> torch.dtype:
     """The dtype that a number has to fit. CUDA's kernel reads a half type's bound as a float32."""
     if call.dtype not in HALVES:
         return call.dtype
