@@ -45,6 +45,7 @@ def test_the_guilty_line_comes_first_among_at_most_three(name, path):
     assert len(named_lines(report, path)) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GALLERY)
 def test_the_line_is_the_same_where_results_are_read_in_batches(name, path, monkeypatch):
     monkeypatch.setattr(ranges, "READ_AT_ONCE", set())
@@ -53,6 +54,7 @@ def test_the_line_is_the_same_where_results_are_read_in_batches(name, path, monk
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_the_printed_cure_cures(name, path):
     program = PROGRAMS[name]
     source = program["source"]

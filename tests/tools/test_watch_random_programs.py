@@ -50,6 +50,7 @@ def is_finite(source):
     return bool(names["loss"].isfinite() and names["x"].grad.isfinite().all())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:primrefs")
 def test_a_run_has_a_birth_if_it_fails_and_use_cures_it_where_that_is_promised():
     broken, promised = [], 0

@@ -223,10 +223,10 @@ def _is_overflow(verdict: Verdict) -> bool:
 def _graph(roots: Sequence[Tensor | GradientEdge]) -> Iterator[Node]:
     edges = [x.grad_fn if isinstance(x, Tensor) else x.node for x in roots]
     pending = [node for node in set(edges) if node is not None]
-    seen = {None, *pending}
+    seen = set(pending)
     while pending:
         yield (node := pending.pop())
         for child, _ in node.next_functions:
-            if child not in seen:
+            if child is not None and child not in seen:
                 seen.add(child)
                 pending.append(child)
