@@ -1,5 +1,6 @@
 """The op reference, generated from the edge tables."""
 
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ... import refs
+from ... import opinfos, refs
 from ...opinfos.ops import SPECS
 from ...opinfos.oracles.cases import Arguments
 from ...opinfos.spec import OpSpec
@@ -20,15 +21,26 @@ from .explain import bounds, signature
 _INTRODUCTION = """\
 # Op reference
 
-`make docs` generates this page from the edge tables, which also drive the tests and the checker.
-
-Each table gives the answers under `STABLE`; the first row that fits an input rules. A list is a
-float32 tensor unless it names its dtype. The gradient is that of the sum of the result, for each
-tensor in turn.
+Each op has a table of its edges: the inputs at which its formula alone does not settle the answer.
+The table gives the answers under `STABLE`, and the first row that fits an input applies.
 `ATEN` gives the same, except where the last column says that it follows the installed torch.
 `primrefs explain OP` prints your torch's answers beside these.
-[Accuracy](accuracy.md) says how the bounds are counted, and gives the errors measured.
+
+In an example, a list is a float32 tensor unless it names its dtype. The gradient is that of the sum
+of the result, for each tensor in turn. [Accuracy](accuracy.md) says how the error bounds are
+counted. `make docs` generates this page from the same tables that drive the tests and the checker.
 """
+
+# Each heading, with the modules of `opinfos/ops/` whose ops stand under it.
+_FAMILIES = {
+    "Clamps and selections": ("clamp", "selection"),
+    "Powers, roots and norms": ("power", "roots", "norm"),
+    "Log-space sums and softmaxes": ("logsum", "complement", "softmax"),
+    "Logistic functions": ("logistic",),
+    "Entropies": ("entropy",),
+    "Angles": ("angles",),
+    "Losses": ("cross_entropy", "losses"),
+}
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -76,7 +88,7 @@ def _section(spec: OpSpec) -> list[str]:
             answers = ["", ""]
         follows = {None: "", "gradient": "torch's gradient", "value": "torch's"}[edge.convention]
         rows.append([edge.name, edge.says, example, *answers, follows])
-    lines = [f"## {spec.name}", "", f"`{signature(spec)}`", "", inspect.getdoc(spec.op) or "", ""]
+    lines = [f"### {spec.name}", "", f"`{signature(spec)}`", "", inspect.getdoc(spec.op) or "", ""]
     lines += [
         (f"- Stands for `{spec.aten}`" if spec.aten else "- torch has no such op")
         + (f". In place: `refs.{spec.name}_`" if spec.inplace_variant else ""),
@@ -94,6 +106,25 @@ def _section(spec: OpSpec) -> list[str]:
     return lines
 
 
+def _by_family() -> dict[str, list[OpSpec]]:
+    """An op whose module has no heading yet comes last."""
+    families = {
+        heading: [
+            spec
+            for module in modules
+            for spec in importlib.import_module(f"{opinfos.__name__}.ops.{module}").OPS
+        ]
+        for heading, modules in _FAMILIES.items()
+    }
+    placed = {spec.name for specs in families.values() for spec in specs}
+    others = [spec for spec in SPECS.values() if spec.name not in placed]
+    return families | {"Other ops": others} if others else families
+
+
 def render() -> str:
-    sections = [line for spec in SPECS.values() for line in _section(spec)]
-    return "\n".join([_INTRODUCTION, *_tie_rules(), *sections])
+    contents, sections = [], []
+    for heading, specs in _by_family().items():
+        contents.append([heading, ", ".join(f"[{spec.name}](#{spec.name})" for spec in specs)])
+        sections += [f"## {heading}", "", *(line for spec in specs for line in _section(spec))]
+    table = markdown_table(["Family", "Ops"], contents)
+    return "\n".join([_INTRODUCTION, *table, *_tie_rules(), *sections])
