@@ -2,6 +2,16 @@
 
 `python -m primrefs.tools.fuzz --cases N --seed S` prints a reproducer for each difference that has
 no recorded cause, and then exits with status 1.
+
+The ops take turns. Each case draws a preset, dims and parameters, and in three cases of four asks
+for a gradient. Operands have up to 5 dimensions and 62 elements, and may be 0-d, empty, broadcast
+or mismatched. Their strides come in any order, with gaps, offsets and zeros. Each is a Python
+number or has any of 12 dtypes, even one that the op refuses. Values are ordinary, tied, special,
+in the tails of `exp`, or anywhere in the dtype's range.
+
+Two numbers agree within twice the op's error bound plus 2 ULP, and for an exact op only if they
+are identical. Any other case goes to the checker's judge. Where the oracle has no answer, a known
+difference names the torch code that the ref must match instead.
 """
 
 import argparse

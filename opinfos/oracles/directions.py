@@ -1,4 +1,13 @@
-"""The cotangents and tangents in which a sample is differentiated."""
+"""The cotangents and tangents in which a sample is differentiated.
+
+They have mixed signs, up to 24 bits of mantissa and a size from 2**-21 to 2**17, with a narrower
+range in float16 and under broadcasting. At a point that is not `is_moderate` they are 1 or -1.
+
+In most rows of an op over a dimension they pick one element, so that a lost tail shows. In every
+second row of up to 65 moderate values they are dense, with a few zeros. A derivative in a dense
+row is judged in the ULP of its terms' total size. A scaled direction scales the unit of error,
+but never below the ULP of the product.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

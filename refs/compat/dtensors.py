@@ -1,4 +1,10 @@
-"""The few steps that a DTensor takes differently. Any other tensor passes through."""
+"""The few steps that a DTensor takes differently. Any other tensor passes through.
+
+Over a sharded dimension, logsumexp and the softmaxes make three all-reduces of one number per row
+in the forward pass, or four if a gradient is needed, and at most three in the backward pass.
+`apply_where` gathers one element of each shard. Noise is drawn at the full size and scattered from
+the first process, so shards are independent and replicas agree, whatever the seeds.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

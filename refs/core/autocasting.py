@@ -1,4 +1,4 @@
-"""Autocast, for the ops that torch runs in float32 under it. On the CPU that is none of ours."""
+"""Autocast, for the ops that torch runs in float32 on a GPU. The losses' rule is in `loss.py`."""
 
 import torch
 from torch import Tensor

@@ -120,8 +120,9 @@ def apply_where(
 ) -> Tensor:
     """`where(condition, f(*operands), otherwise)`, whose unused elements give no NaN gradient.
 
-    `f` must be elementwise. In place of an unused element it sees a copy of a used one. That
-    also protects a scalar that it closes over. A tensor that varies must be an operand.
+    `f` must be elementwise. In place of an unused element it sees a copy of a used one, or ones if
+    no element is used. The copy also protects a scalar that it closes over. Only operands are
+    protected in every case, so a tensor that varies by element must be an operand.
     """
     require_tensor("apply_where", condition)
     if condition.dtype != torch.bool:

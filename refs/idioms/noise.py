@@ -1,4 +1,9 @@
-"""Exponential and Gumbel noise that is always finite, and gumbel_softmax."""
+"""Exponential and Gumbel noise that is always finite, and gumbel_softmax.
+
+A uniform generator can return an end of its interval: 0 on CPU, and 1 on CUDA. The plain formula
+turns that into an exponential sample of 0, whose logarithm makes a row of NaN. In float16 an
+ordinary small sample rounds to 0 as well.
+"""
 
 import math
 
@@ -52,6 +57,7 @@ def exponential_like(
     """Exponential noise of rate `lambd`, shaped like `x`.
 
     A sample stops at the dtype's smallest and largest positive numbers, so its log is finite.
+    The smallest is subnormal, so an extreme rate needs hardware that does not flush subnormals.
     """
     rate = as_real_number("exponential_like", lambd)
     require(rate > 0, "exponential_like(): the rate lambd must be positive")
