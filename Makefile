@@ -63,7 +63,7 @@ test-models: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --cache-dir .mypy_cache/ci .ci/cuda.py
+	$(BIN)/mypy --cache-dir .mypy_cache/ci .ci/*.py
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$(CURDIR)" "$$scratch/primrefs" && \
 	cd "$$scratch" && MYPYPATH=. "$(abspath $(BIN))/mypy" --config-file primrefs/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" \

@@ -4,6 +4,9 @@ import argparse
 import importlib.util
 import itertools
 import json
+import os
+import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -117,14 +120,9 @@ def _absent(*modules: str) -> list[str]:
 
 
 def _survey_here(device: str, *ops: str) -> Survey:
-    import os
-    import platform
-    import shutil
-
     if lacking := _absent("torch", "numpy", "jinja2", "mpmath", "sympy", "tqdm"):
         sys.exit(f"this Python lacks {' and '.join(lacking)}; --wheels can bring packages")
-    import torch
-
+    torch = importlib.import_module("torch")
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"no CUDA GPU is available to torch {torch.__version__}")
     hardware = torch.cuda.get_device_name() if device == "cuda" else "the CPU"

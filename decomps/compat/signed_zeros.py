@@ -12,7 +12,8 @@ from unittest import mock
 import torch
 from torch._inductor.codegen.triton import TritonOverrides
 
-_neg, _constant = TritonOverrides.neg, TritonOverrides._shaped_constant
+_neg: Any = TritonOverrides.neg
+_constant: Any = TritonOverrides._shaped_constant
 
 
 def neg(x: Any) -> Any:
