@@ -215,6 +215,18 @@ def allow_second_run(node: Node) -> None:
                     holder.handles = _KeptHandles(holder.handles)
 
 
+def may_read_twice(node: Node) -> bool:
+    """Not behind a program's own saved-tensor hooks, which may free what they hand out."""
+    node = getattr(node, "_wrapped_node", node)
+    for name in _saved_names(node.__class__):
+        found = getattr(node, name)
+        for saved in found if found.__class__ is tuple else (found,):
+            hook = None if saved is None else saved.unpack_hook
+            if hook is not None and not str(getattr(hook, "__module__", "")).startswith("torch."):
+                return False
+    return True
+
+
 def scales_by_a_number(node: Node) -> bool:
     """Whether it multiplies or divides by an ordinary number, and so can make no NaN."""
     if node.__class__.__name__ not in _SCALING or node.next_functions[1][0] is not None:

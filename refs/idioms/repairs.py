@@ -30,7 +30,7 @@ def of_elements(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     unsummed = None
     for position, gradient in suspects:
         terms: Tensor | None = gradient
-        if not _fits(unused, gradient):
+        if not _fits(unused, gradient) and nodes.may_read_twice(node):
             unsummed = unsummed or nodes.unsummed_gradients(node, upstream)
             terms = unsummed[position]
         repaired[position] = _without_nan(node, gradient, terms, unused, all_zero=True)
@@ -87,6 +87,8 @@ def of_view(gradients: Gradients, upstream: Gradients) -> Gradients | None:
         if position == 0:
             repaired[0] = _without_nan(node, gradient, gradient, upstream[0] == 0)
             continue
+        if not nodes.may_read_twice(node):
+            break
         unsummed, part = nodes.run_on_view(node, upstream)
         if part is not None:
             terms = (unsummed or gradients)[position]
@@ -101,7 +103,7 @@ def of_product(gradients: Gradients, upstream: Gradients) -> Gradients | None:
     mended, such as a rotation.
     """
     suspects = _suspects(gradients[-2:])
-    if not suspects or upstream[0] is None:
+    if not suspects or upstream[0] is None or not nodes.may_read_twice(nodes.running_node()):
         return None
     node, repaired = nodes.running_node(), list(gradients)
     is_vector = upstream[0].ndim == 1

@@ -335,3 +335,20 @@ def test_only_nodes_that_can_make_a_nan_are_hooked():
     x = leaf([1.0])
     assert hooked(torch.where(x > 0, 1 - x * 2, x / 3).relu().clamp(0, 1).sum()) == []
     assert sorted(hooked(x * inf + x / 0)) == ["DivBackward0", "MulBackward0"]
+
+
+@pytest.mark.parametrize("product", [torch.mul, torch.matmul])
+def test_a_programs_own_saved_tensor_hooks_unpack_once(product):
+    def gradient(hooks):
+        x, data = torch.ones(2, requires_grad=True), torch.tensor([[1, 1], [torch.nan] * 2])
+        with hooks:
+            loss = product(data, x)[0].sum()
+        return torch.autograd.grad(refs.strong_zeros(loss), x)[0]
+
+    stack = []
+    assert (
+        gradient(torch.autograd.graph.saved_tensors_hooks(stack.append, lambda _: stack.pop()))
+        .isnan()
+        .all()
+    )
+    assert gradient(torch.autograd.graph.save_on_cpu()).tolist() == [1, 1]
