@@ -21,6 +21,7 @@ def pow(input: TensorOrNumber, exponent: TensorOrNumber, *, call: Call) -> Tenso
     Where the value is finite and its slope is not, as at `0 ** 0.5`, the gradient is 0. For a
     negative base, the exponent's gradient is that of `abs(input) ** exponent`, signed.
     """
+    # Raise the size of the base, and put the sign back at the end.
     x, y = input, exponent
     negative = prims.signbit(x)
     base = where(negative, -x, x)
@@ -30,14 +31,19 @@ def pow(input: TensorOrNumber, exponent: TensorOrNumber, *, call: Call) -> Tenso
     zero = all_of(limit, any_of(all_of(base < 1, y > 0), all_of(base > 1, y < 0)))
     one = any_of(y == 0, all_of(base == 1, isinf(y)), all_of(x == 1, isnan(y)))
     flat = any_of(zero, one)
-    magnitude = where(zero, 0, kernel(where(flat, 1, base), where(flat, 0, y), call=call))
+    magnitude = where(zero, 0, _kernel(where(flat, 1, base), where(flat, 0, y), call))
 
-    # The constants have hidden a few slopes that are finite. A known exponent has none of them.
+    # Those constants hide a few finite slopes, which matter unless the exponent is a plain number.
     if call.literal("exponent") is None:
         magnitude = _with_slope_at_origin(_with_slope_in_y(magnitude, base, y, limit), base, y)
 
     sign = where(all_of(negative, is_odd(y)), -1, prims.constant(1, x))
     return magnitude * where(is_undefined(x, y), nan, sign)
+
+
+def _kernel(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    """The one step with no exact formula. It is aten's `pow`, or a table's lowering of that."""
+    return prims.pow(x, y, call.literal("exponent"), call.dtype)
 
 
 def is_odd(y: Tensor) -> Tensor:
@@ -78,9 +84,8 @@ def _product(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
 
 
 @variant(pow, when=lambda call: call.dtype in INTEGERS + BOOL)
-def kernel(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
-    """The step that has no exact formula: an integer or complex power, or one of a base >= +0."""
-    return prims.pow(x, y, call.literal("exponent"), call.dtype)
+def _whole(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
+    return _kernel(x, y, call)
 
 
 @variant(pow, when=lambda call: call.dtype.is_complex)
@@ -90,7 +95,7 @@ def _complex(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
     if "input" in call.numbers or call.semantics.complex_edges == "stated":
         one = any_of(one, all_of(x == 1, none_of(isfinite(y))))
     flat = any_of(zero, one)
-    result = where(one, 1, where(zero, 0, kernel(where(flat, 1, x), where(flat, 1, y), call=call)))
+    result = where(one, 1, where(zero, 0, _kernel(where(flat, 1, x), where(flat, 1, y), call)))
     if call.literal("exponent") is None:
         result = _with_slope_in_y(result, x, y, flat)
     return _with_slope_at_origin(result, x, y)
