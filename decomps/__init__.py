@@ -3,7 +3,8 @@
 from .compiled.backends import backend
 from .eager.blocks import suspended, use
 from .eager.process import enable
+from .profile import Profile
 from .registration import register
 from .tables import table
 
-__all__ = ["backend", "enable", "register", "suspended", "table", "use"]
+__all__ = ["Profile", "backend", "enable", "register", "suspended", "table", "use"]

@@ -10,25 +10,33 @@ from ..refs.semantics import ATEN, Semantics, require_semantics
 from .catalog import Ops, Overload, select
 from .compat.operators import arguments
 from .lowering import LOWERINGS
+from .lowering.route import Fitted
+from .profile import Profile, require_profile
 
 
 def table(
-    ops: Ops | None = None, *, exclude: Ops = (), semantics: Semantics = ATEN
+    ops: Ops | None = None,
+    *,
+    exclude: Ops = (),
+    semantics: Semantics = ATEN,
+    profile: Profile | None = None,
 ) -> dict[OpOverload, Callable[..., Any]]:
     """A fresh dict from functional aten overloads to code that traces to `refs.PRIMITIVES`.
 
     `ops` and `exclude` take names, packets or overloads. A name brings its aliases, and
     `"clamp"` brings `clamp_min` and `clamp_max`. `"all"` names more ops than the default has.
+    With a `profile`, the code suits that backend, and `ops` defaults to the profile's.
     """
     require_semantics(semantics)
-    overloads = select(ops, exclude)
+    require_profile(profile)
+    overloads = select(profile.overloads() if profile and ops is None else ops, exclude)
     guards = sorted({o.entry.name for o in overloads if not o.entry.decomposes})
     if guards and not set(overloads) >= set(select("all", exclude)):
         raise ValueError(
             f"no table has an entry for {', '.join(guards)}: primrefs keeps aten's kernel there "
             "and guards its gradient, which takes decomps.use() or a STABLE backend"
         )
-    return table_of(overloads, semantics, Route(LOWERINGS))
+    return table_of(overloads, semantics, Fitted.to(profile) if profile else Route(LOWERINGS))
 
 
 def table_of(

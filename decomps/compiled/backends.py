@@ -1,7 +1,7 @@
 """`backend`: a `torch.compile` backend around anyone's graph compiler."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -10,6 +10,7 @@ from ...refs.semantics import ATEN, Semantics
 from ..catalog import Ops
 from ..choices import choose
 from ..compat.compilers import Compiler, run_aot_autograd
+from ..profile import Profile, require_profile
 from .plan import Plan
 
 
@@ -28,7 +29,7 @@ class _Backend:
         if settings:
             raise ValueError(
                 f"decomps.backend() takes no {' or '.join(settings)} from torch.compile; "
-                "its own arguments are compiler, semantics, ops, exclude and strong_zeros"
+                "its own arguments are compiler, semantics, ops, exclude, strong_zeros and profile"
             )
         with self.plan.tracing(graph):
             return run_aot_autograd(graph, inputs, self.compiler, self.plan.table())
@@ -41,16 +42,20 @@ def backend(
     ops: Ops | None = None,
     exclude: Ops = (),
     strong_zeros: bool | None = None,
+    profile: Profile | None = None,
 ) -> Compiler:
     """A `torch.compile` backend that decomposes `ops`, or all our ops, and then calls `compiler`.
 
     `compiler(graph, example_inputs)` gets each forward and backward graph, in functional aten ops,
     and returns a callable that runs it. Under `ATEN` the gradients are torch's own formulas. Under
     `STABLE` they are the refs', which a table alone cannot arrange. `exclude` and `strong_zeros`
-    are those of `use`.
+    are those of `use`, and `profile` that of `table`.
     """
     if not callable(compiler):
         raise TypeError(
             f"compiler must be a function of a graph and its example inputs, not {compiler!r}"
         )
-    return _Backend(compiler, Plan.of(choose(semantics, ops, exclude, strong_zeros)))
+    require_profile(profile)
+    ops = profile.overloads() if profile and ops is None else ops
+    plan = Plan.of(choose(semantics, ops, exclude, strong_zeros))
+    return _Backend(compiler, replace(plan, profile=profile))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch._ops import OpOverload
@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from ...refs import prims
 from ...refs.compat.tracing import is_symbolic
 from ...refs.core import loss
+from ...refs.core.routes import Route
 from ...refs.semantics import Semantics
 from ..catalog import Overload, select
 from ..choices import Choice
@@ -22,7 +23,9 @@ from ..eager.scopes import in_force as blocks
 from ..fast.route import Compiled
 from ..fast.steps import Steps
 from ..lowering import LOWERINGS
+from ..lowering.route import Fitted
 from ..overrides import overrides, refs_take
+from ..profile import Profile
 from ..tables import table_of
 from .fingerprint import fingerprint
 
@@ -35,6 +38,7 @@ class Plan:
     overloads: tuple[Overload, ...]
     steps: type[Steps] = Steps
     strong_zeros: bool = False
+    profile: Profile | None = None
 
     @classmethod
     def of(cls, choice: Choice, steps: type[Steps] = Steps) -> "Plan":
@@ -43,14 +47,17 @@ class Plan:
     @property
     def fingerprint(self) -> str:
         overloads = [str(o.functional) for o in self.overloads]
-        return fingerprint(self.semantics, overloads, self.strong_zeros)
+        return fingerprint(self.semantics, overloads, self.strong_zeros, self.profile)
 
     def table(self) -> dict[OpOverload, Kernel]:
-        route = Compiled(LOWERINGS, steps=self.steps, differentiable=False)
+        usual = Compiled(LOWERINGS, steps=self.steps, differentiable=False)
+        route = Fitted.to(self.profile) if self.profile else usual
         return table_of(self.overloads, self.semantics, route)
 
     def _has_own_gradient(self, overload: Overload) -> bool:
         """Whether its gradient, under these semantics, is not torch's own formula."""
+        if self.profile and not self.profile.gradients:
+            return False
         op = overload.entry.op
         if op is not None and isinstance(op.signature, loss):
             return True  # Autograd would take a composite apart before the table could see it.
@@ -61,8 +68,13 @@ class Plan:
     def tracing(self, graph: GraphModule) -> Iterator[None]:
         """The context for AOTAutograd to trace `graph` in."""
         # Autograd must see a primitive whole. The table lowers it afterwards.
-        route = Compiled(steps=self.steps)
-        kernels = overrides(self.overloads, self.semantics, route)
+        route: Route = Compiled(steps=self.steps)
+        of_hooks = route
+        if self.profile:
+            # A closed form's backward runs after its call, where no primitive would be mended.
+            differentiable = Fitted.to(replace(self.profile, gradients=True))
+            route, of_hooks = Route(), replace(differentiable, lowerings={})
+        kernels = overrides(self.overloads, self.semantics, of_hooks)
         always = {op for o in self.overloads if self._has_own_gradient(o) for op in o.variants}
         # torch's formulas for pow raise on a symbolic base or exponent.
         if_symbolic = {op for o in select("pow") for op in o.variants}

@@ -19,7 +19,7 @@ from .steps import Steps
 
 @compiled(pow, accepts=lambda call: not is_product(call))
 def _pow(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
-    return _power(steps, call, x, y, functools.partial(_in_primitives, call))
+    return _power(steps, call, x, y, functools.partial(_in_primitives, steps, call))
 
 
 def _is_faster_in_inductor(call: Call) -> bool:
@@ -40,7 +40,7 @@ def _power(
     """`general` is C's `pow`, for the exponents that products do not reach."""
     literal = call.literal("exponent")
     exponent = None
-    if literal is not None and has_product_form(literal, call.dtype):
+    if literal is not None and has_product_form(literal, call.dtype, steps.has_float64):
         exponent = literal.real
 
     def power(x: Tensor, y: Tensor) -> Tensor:
@@ -77,13 +77,13 @@ def _gradient_by_products(
     return where(any_of(upstream == 0, flat), 0, upstream * slope)
 
 
-def _in_primitives(call: Call, x: Tensor, y: Tensor) -> Tensor:
+def _in_primitives(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Tensor:
     if call.dtype == torch.float64:
         with prims.lowered({"pow": lowered_pow}):
             return pow(x, y, call=call)
     # exp and log find every limit but those of 0 * inf.
     base = prims.abs(x)
-    general = lowered_pow(base, y, call.literal("exponent"), call.dtype)
+    general = lowered_pow(base, y, call.literal("exponent"), call.dtype, steps.has_float64)
     magnitude = where(any_of(y == 0, base == 1), 1, general)
     signed = where(all_of(signbit(x), is_odd(y)), -magnitude, magnitude)
     return where(is_undefined(x, y), math.nan, signed)

@@ -22,6 +22,7 @@ class Steps:
 
     kinds: ClassVar[Sequence[str]] = ("compiled",)
     """The kinds of fast path that this compiler can run, best first."""
+    has_float64: ClassVar[bool] = True
 
     @property
     def backward_reuses_forward(self) -> bool:

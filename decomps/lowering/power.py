@@ -8,7 +8,7 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.core.promotion import HALVES
 from ...refs.prims import cast, exp, log, reciprocal, sqrt, where
-from .power_float64 import float64_power
+from .split_power import split_power
 
 # At most three roundings each, so within 2.5 ULP. A partial result overflows or underflows only
 # if the whole does.
@@ -25,14 +25,16 @@ SHORT_FORMS: dict[complex, Callable[[Tensor], Tensor]] = {
 }
 
 
-def lowered_pow(x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtype) -> Tensor:
+def lowered_pow(
+    x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtype, has_float64: bool = True
+) -> Tensor:
     """Stands for `prims.pow`."""
     if not (x.is_floating_point() or x.is_complex()):
         return _integer_power(x, y) if literal is None else _repeated_product(x, int(literal.real))
     if literal in SHORT_FORMS:
         return SHORT_FORMS[literal](x)
-    if dtype == torch.float64:
-        return float64_power(x, y)
+    if _is_widest(dtype, has_float64):
+        return split_power(x, y)
     if literal is not None and has_product_form(literal, dtype):
         return product_power(x, literal.real, dtype)
     # exp magnifies the rounding of its argument by up to 2**7, so that needs the next wider dtype.
@@ -41,12 +43,16 @@ def lowered_pow(x: Tensor, y: Tensor, literal: complex | None, dtype: torch.dtyp
     return cast(exp(cast(y, wide) * log(cast(x, wide))), x.dtype)
 
 
-def has_product_form(literal: complex, dtype: torch.dtype) -> bool:
+def _is_widest(dtype: torch.dtype, has_float64: bool) -> bool:
+    return dtype == torch.float64 or (dtype == torch.float32 and not has_float64)
+
+
+def has_product_form(literal: complex, dtype: torch.dtype, has_float64: bool = True) -> bool:
     """Whether products and a square root reach this exponent within the bound."""
     if not dtype.is_floating_point:
         return False
     small_multiple = 0 < abs(literal) < 32 and literal.real % 0.5 == 0
-    return literal in SHORT_FORMS or (small_multiple and dtype != torch.float64)
+    return literal in SHORT_FORMS or (small_multiple and not _is_widest(dtype, has_float64))
 
 
 def product_power(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:
