@@ -6,9 +6,10 @@ from .reports.report import Report
 
 if TYPE_CHECKING:
     from .checking.checker import check
+    from .checking.targets.programs import exported
     from .watching.session import watch
 
-__all__ = ["Report", "check", "watch"]
+__all__ = ["Report", "check", "exported", "watch"]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,6 +18,10 @@ def __getattr__(name: str) -> Any:
         from .watching.session import watch
 
         return watch
+    if name == "exported":
+        from .checking.targets.programs import exported
+
+        return exported
     if name != "check":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .checking.checker import check

@@ -8,12 +8,13 @@ from typing import NoReturn
 
 from .checking import command as check
 from .errors import Interrupted, UsageError
+from .fitting import command as fit
 from .pages import command as explain
 from .reports import diff
 from .running import command as run
 from .watching import command as watch
 
-COMMANDS = (check, explain, diff, watch, run)
+COMMANDS = (check, fit, explain, diff, watch, run)
 """Each has `add_parser(commands)`, which sets `run`. Only `run` may import torch, so that help and
 usage errors do not wait for it."""
 

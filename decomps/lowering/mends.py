@@ -76,7 +76,9 @@ def _amax(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
     ranks = where(isnan(x), 3, where(x == inf, 2, where(x == -inf, 0, constant(1, x))))
     rank = torch.amax(ranks, dims, keepdim)
     limit = where(rank == 0, -inf, where(rank == 2, inf, constant(nan, x)))
-    return where(rank == 1, torch.amax(x, dims, keepdim), limit)
+    maximum = torch.amax(x, dims, keepdim)
+    # The sum keeps the maximum's gradient.
+    return where(rank == 1, maximum, maximum + limit)
 
 
 def _pad(x: Tensor, widths: Sequence[int], value: float) -> Tensor:

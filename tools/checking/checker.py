@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...decomps.catalog import DEFAULT_OPS
+from ...decomps.profile import Profile
 from ...opinfos.foreign import as_spec
 from ...opinfos.ops import SPECS
 from ...opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS
@@ -55,16 +56,18 @@ def check(
     timeout: float | None = None,
     regions: Iterable[str] | None = None,
     require: Iterable[str] = (),
+    profile: Profile | str | Path | None = None,
 ) -> Report:
     """Run the samples through `target` and judge the results. Bad arguments raise ValueError.
 
     `target` is a name as on the command line, a dict from aten overloads to callables, or a
     callable that takes a function and example inputs. `ops` holds names, `OpSpec`s or `OpInfo`s.
     `jobs=None` chooses the number of processes. They and `timeout` need a target and ops given by
-    name, since an object stays in this process.
+    name, since an object stays in this process. A `profile`, or its file, says what the target
+    lacks, and which ops a target that takes exported programs gets decomposed.
     """
-    named = None if ops is None else _specs(ops)
-    chosen = list(DTYPES.values()) if dtypes is None else _dtypes(dtypes)
+    named = None if ops is None else specs_named(ops)
+    chosen = list(DTYPES.values()) if dtypes is None else dtypes_named(dtypes)
     regions = [] if regions is None else _names("region", regions, _REGIONS)
     required = _names("requirement", require, list(REQUIREMENTS))
     if semantics is not None and semantics not in PRESETS:
@@ -81,7 +84,8 @@ def check(
         "dtypes": list(DTYPES),
         "semantics": list(PRESETS),
     }
-    plan = Plan(chosen, regions, device, seed, [] if known is None else load_known(known, choices))
+    accepted = [] if known is None else load_known(known, choices)
+    plan = Plan(chosen, regions, device, seed, accepted, _profile(profile))
 
     runner = Runner(target, timeout, all(SPECS.get(spec.name) is spec for spec in named or ()))
     traits = runner.traits
@@ -126,6 +130,7 @@ def _check_op(runner: Runner, spec: OpSpec, semantics: str | None, plan: Plan) -
     presets = [semantics] if semantics else presets if takes_semantics(spec) else presets[:1]
     # A report must not depend on which ops share a job.
     runner.deaths = 0
+    runner.follow(plan.profile)
     op_check = OpCheck(runner, spec, presets, plan)
     with standard_state():
         checked = op_check.run()
@@ -143,7 +148,18 @@ def _check_by_name(
     return _check_op(_runner_of_this_job(target, timeout), SPECS[op], semantics, plan)
 
 
-def _specs(ops: Iterable[Any]) -> list[OpSpec]:
+def _profile(given: Profile | str | Path | None) -> Profile | None:
+    if given is None or isinstance(given, Profile):
+        return given
+    if not isinstance(given, (str, Path)):
+        raise UsageError(f"profile must be a decomps.Profile or a path, not {given!r}")
+    try:
+        return Profile.load(given)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def specs_named(ops: Iterable[Any]) -> list[OpSpec]:
     specs: list[OpSpec] = []
     for op in [ops] if isinstance(ops, str) else ops:
         if not isinstance(op, str):
@@ -167,7 +183,7 @@ def _names(what: str, given: Iterable[str], choices: Sequence[str]) -> list[str]
     return list(dict.fromkeys(spaced[name] for name in names))
 
 
-def _dtypes(dtypes: Iterable[str | torch.dtype]) -> list[torch.dtype]:
+def dtypes_named(dtypes: Iterable[str | torch.dtype]) -> list[torch.dtype]:
     chosen = []
     for dtype in [dtypes] if isinstance(dtypes, (str, torch.dtype)) else dtypes:
         name = str(dtype).removeprefix("torch.")

@@ -29,7 +29,7 @@ def add_parser(commands: Any) -> None:
     )
     for name, meaning in _LISTS.items():
         check.add_argument(
-            f"--{name}", type=_names, nargs="+", action="extend", metavar="A,B", help=meaning
+            f"--{name}", type=names, nargs="+", action="extend", metavar="A,B", help=meaning
         )
     check.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     check.add_argument(
@@ -45,6 +45,7 @@ def add_parser(commands: Any) -> None:
         metavar="SECONDS",
         help="for one call of the target, compiling included (default 300)",
     )
+    check.add_argument("--profile", metavar="FILE", help="what the target has, as fit writes it")
     check.add_argument("--known", metavar="FILE", help="accepted differences, in TOML")
     check.add_argument(
         "--write-known", metavar="FILE", help="write a new file that accepts all findings"
@@ -53,7 +54,7 @@ def add_parser(commands: Any) -> None:
         check.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {name.upper()}")
 
 
-def _names(text: str) -> list[str]:
+def names(text: str) -> list[str]:
     return text.replace(",", " ").split() or [text]
 
 
@@ -67,7 +68,7 @@ def _check(options: argparse.Namespace) -> int:
     from .checker import check
 
     lists: dict[str, Any] = {
-        option: [name for names in given for name in names]
+        option: [name for some in given for name in some]
         for option in _LISTS
         if (given := getattr(options, option))
     }
@@ -79,6 +80,7 @@ def _check(options: argparse.Namespace) -> int:
         semantics=options.semantics,
         seed=options.seed,
         known=options.known,
+        profile=options.profile,
         jobs=options.jobs,
         progress=True,
     )
@@ -94,7 +96,7 @@ def _check(options: argparse.Namespace) -> int:
 def _require_outputs(paths: Sequence[str], options: argparse.Namespace) -> None:
     if options.write_known is not None and Path(options.write_known).is_file():
         raise UsageError(f"{options.write_known} exists, and its reasons would be lost")
-    inputs = [options.known, options.target.rpartition(":")[0]]
+    inputs = [options.known, options.profile, options.target.rpartition(":")[0]]
     taken = {Path(path).resolve() for path in inputs if path}
     for path in paths:
         require_writable(path)

@@ -1,6 +1,7 @@
 """From an op's failures to findings, each with a small example that is seen to fail again."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -106,6 +107,15 @@ def _finding(check: OpCheck, group: Sequence[Failed], example: Failed, stands: b
         reason=check.plan.reason(where),
         detail=fault.detail if fault else "",
     )
+
+
+def in_one_line(failure: Failed) -> str:
+    """The failure at the elements that concern it, without running the target again."""
+    request, mismatch = failure.request, failure.mismatch
+    call = show_call(failure.where.op, [*_excerpts(failure), request.call][0], torch.float32)
+    got, wanted = (_show(x, request) for x in (mismatch.got, mismatch.wanted))
+    call, got = (textwrap.shorten(text, 80, placeholder=" ...") for text in (call, got))
+    return f"{call} gives {got}, not {wanted}"
 
 
 def _describe(check: OpCheck, mismatch: Mismatch) -> str:

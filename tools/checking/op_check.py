@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ...decomps import Profile
 from ...opinfos.oracles.cases import Arguments
 from ...opinfos.oracles.expected import VALUE, Quantity
 from ...opinfos.samples.draws import FLOATS
@@ -38,6 +39,7 @@ class Plan:
     device: str
     seed: int
     accepted: Sequence[Accepted]
+    profile: Profile | None = None
 
     def takes(self, region: str) -> bool:
         return not self.regions or region in self.regions
@@ -78,12 +80,12 @@ class OpCheck:
     def run(self) -> Checked:
         checked = Checked()
         for dtype in self.plan.dtypes:
-            samples = self._samples(dtype)
+            samples = self.samples(dtype)
             for semantics in self.presets if samples else ():
                 self._check_cell(dtype, semantics, samples, checked)
         return checked
 
-    def _samples(self, dtype: torch.dtype) -> list[Prepared]:
+    def samples(self, dtype: torch.dtype) -> list[Prepared]:
         """With aten's answers and the exact ones. They do not depend on the target."""
         return [self.prepare(*pair) for pair in self._calls(dtype) if self.plan.takes(pair[0])]
 
@@ -183,8 +185,8 @@ class OpCheck:
         failed = self._faults(request, reply, dtype, semantics)
         if reply.outcome is None:
             return Verdict(), failed
-        standard = traits.standard_under(semantics)
-        judge = Judge(self.spec, standard, semantics == "stable", traits.has_strides)
+        standard, profile = traits.standard_under(semantics), self.runner.profile
+        judge = Judge(self.spec, standard, semantics == "stable", traits.has_strides, profile)
         verdict = judge(request, reply.outcome, sample.aten)
         problems = [
             (mismatch, reply.failure if mismatch.kind == "error" and reply.error else None)

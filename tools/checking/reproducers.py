@@ -66,6 +66,7 @@ def replay(check: OpCheck, where: Failure) -> str:
     """The op's whole check again, for a fault that depends on the target's other calls."""
     runner, plan = check.runner, check.plan
     lines = ["from primrefs.tools import check"]
+    lines += ["from primrefs.decomps import Profile"] if plan.profile else []
     target, op = repr(runner.target), repr(where.op)
     if not isinstance(runner.target, str):
         target = variable_for(runner.target)
@@ -80,6 +81,7 @@ def replay(check: OpCheck, where: Failure) -> str:
         "semantics": where.semantics,
         "seed": plan.seed,
         "timeout": runner.timeout,
+        "profile": plan.profile,
     }
     keywords = ", ".join(f"{key}={value!r}" for key, value in options.items() if value)
     return "\n".join(

@@ -1,5 +1,6 @@
 """Holding each element of one quantity to the exact answer and to aten's."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from ....opinfos.oracles.expected import VALUE, Expected, Quantity, identical, u
 from ....opinfos.samples.draws import is_inexact
 from ....opinfos.spec import OpSpec
 from ..evaluation import Depth, Outcome, Request, evaluate
+from .flushing import explained_by_flushing
 from .passes import Way, known_way, pass_name
 from .verdict import Mismatch, Standard, Verdict
 
@@ -50,12 +52,13 @@ class Comparison:
         got: Tensor,
         aten: Outcome | None,
         verdict: Verdict,
+        flushes: bool = False,
     ) -> None:
         assert request.case is not None
         self.spec, self.standard, self.stable = spec, standard, stable
         self.request, self.case, self.quantity = request, request.case, quantity
         self.got, self.aten, self.verdict = widest(got), aten, verdict
-        self.is_value = quantity == VALUE
+        self.is_value, self.flushes = quantity == VALUE, flushes
         self.expected: Expected = self.case.expected[quantity]
         self.bound = spec.bounds.of(quantity.kind, self.expected.dtype)
         self.speaks = self.expected.stated & (stable | ~self.expected.convention)
@@ -246,6 +249,13 @@ class Comparison:
         self, failed: Tensor, kernel: Tensor | None, distance: Tensor, allowed: Tensor | float
     ) -> None:
         """One mismatch for each kind, at its worst element. Without `kernel`, the oracle judged."""
+        if self.flushes and failed.any():
+            agrees = functools.partial(alike, self.spec, self.quantity)
+            flushed = explained_by_flushing(
+                self.spec, self.request, self.quantity, self.got, agrees
+            )
+            self.ways.append((Way.FLUSHED, failed & flushed))
+            failed = failed & ~flushed
         if not failed.any():
             return
         self.failed = self.failed | failed

@@ -1,10 +1,12 @@
 """Holding one outcome against the two judges: exact arithmetic, and the aten kernel."""
 
+import functools
 import re
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from ....decomps import Profile
 from ....opinfos.differences import KnownRefusal
 from ....opinfos.oracles.cases import Case
 from ....opinfos.oracles.expected import VALUE
@@ -22,6 +24,7 @@ class Judge:
     standard: Standard
     stable: bool
     strides: bool
+    profile: Profile | None = None
 
     def __call__(self, request: Request, outcome: Outcome, aten: Outcome | None) -> Verdict:
         verdict, case = Verdict(), request.case
@@ -43,13 +46,15 @@ class Judge:
             return verdict
 
         assert case is not None
-        verdict.mismatches += _form(case, outcome, aten if self.strides else None)
+        flushes = self.profile is not None and not self.profile.subnormals
+        unstrided = self.profile and not self.profile.strides
+        any_strides = not self.strides or (unstrided and outcome.results[VALUE].is_contiguous())
+        verdict.mismatches += _form(case, outcome, None if any_strides else aten)
+        compare = functools.partial(Comparison, self.spec, self.standard, self.stable, request)
         if not any(mismatch.kind in ("dtype", "shape") for mismatch in verdict.mismatches):
             for quantity, got in outcome.results.items():
                 if quantity in case.expected and got.numel():
-                    Comparison(
-                        self.spec, self.standard, self.stable, request, quantity, got, aten, verdict
-                    ).run()
+                    compare(quantity, got, aten, verdict, flushes).run()
                 elif got.numel():
                     verdict.passes[pass_name(quantity.kind, Way.SILENT)] += got.numel()
         return verdict

@@ -20,6 +20,7 @@ class Way(StrEnum):
     ATEN = "held to aten's answer"
     SILENT_ATEN = "the oracle silent, held to aten's answer"
     NAN_LIKE_ATEN = "NaN like aten's, for a zero upstream at a slope that is not finite"
+    FLUSHED = "held to the answer with subnormals flushed"
     NOT_NAN = "only held not to be NaN"
     AT_NAN = "a derivative at a NaN value"
     NOT_FINITE = "not finite, like aten's gradient"
@@ -29,7 +30,9 @@ class Way(StrEnum):
     RAISED = "the oracle raised"
 
 
-HELD = frozenset({Way.EXACT, Way.NEARLY_EXACT, Way.ATEN, Way.SILENT_ATEN, Way.NAN_LIKE_ATEN})
+HELD = frozenset(
+    {Way.EXACT, Way.NEARLY_EXACT, Way.ATEN, Way.SILENT_ATEN, Way.NAN_LIKE_ATEN, Way.FLUSHED}
+)
 """The ways that hold an element to a number."""
 
 

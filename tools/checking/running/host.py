@@ -1,13 +1,14 @@
 """The guard around each call of a target, in whichever process the target lives."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....decomps import Profile
 from ....opinfos.oracles.expected import VALUE
 from ....opinfos.spec import OpSpec
 from ....refs.compat.missing_api import MissingTorchAPI
@@ -32,6 +33,7 @@ class Host:
     ) -> list[Reply]:
         """One call of the target. The numbers are those by which `spoiled` names results."""
         target, batch = self._target, list(requests.values())
+        gradients = gradients and (target.profile is None or target.profile.gradients)
         with standard_state(self._flushes) as left:
             depths = [target.depth(spec, r) if gradients else Depth.VALUE for r in batch]
             try:
@@ -77,6 +79,19 @@ class Host:
         """The target's `source` or `batch_source`."""
         lines: Sequence[str] = getattr(self._target, method)(spec, *arguments)
         return lines
+
+    def follow(self, profile: Profile | None) -> None:
+        self._target.profile = profile
+
+    def perform(self, job: Callable[[Target], Any]) -> Any:
+        """What a picklable job finds out about the target, or the `Fault` that ends it."""
+        with standard_state(self._flushes):
+            try:
+                return job(self._target)
+            except self._uncaught:
+                raise
+            except Exception as error:
+                return Fault.of(error)
 
     def close(self) -> None:
         self._results.clear()

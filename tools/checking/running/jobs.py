@@ -50,7 +50,7 @@ def _start_job(lifeline: Connection) -> None:
     torch.set_num_threads(1)
 
 
-def with_progress(results: Iterable[T], total: int) -> Iterator[T]:
+def with_progress(results: Iterable[T], total: int, command: str = "check") -> Iterator[T]:
     """A bar on a terminal, and elsewhere a line now and then, so that a CI job is seen to live."""
     stderr = sys.stderr
     if stderr.isatty():
@@ -60,7 +60,7 @@ def with_progress(results: Iterable[T], total: int) -> Iterator[T]:
 
     def write_lines() -> None:
         while not finished.wait(_SECONDS_BETWEEN_LINES):
-            print(f"primrefs check: {done} of {total} ops done", file=stderr, flush=True)
+            print(f"primrefs {command}: {done} of {total} ops done", file=stderr, flush=True)
 
     threading.Thread(target=write_lines, daemon=True).start()
     try:

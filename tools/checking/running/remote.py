@@ -4,14 +4,15 @@ import contextlib
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from ....decomps import Profile
 from ....opinfos.spec import OpSpec
 from ...errors import UsageError
 from ..evaluation import Request
-from ..targets.base import Traits
+from ..targets.base import Target, Traits
 from .replies import Fault, Reply
 
 _LEAST_SECONDS_TO_LOAD = 20
@@ -31,6 +32,7 @@ class RemoteHost:
         self._target, self._timeout = target, timeout
         self._supervisor: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._is_loaded = False
+        self._profile: Profile | None = None
         traits = self._load()
         if isinstance(traits, Fault):
             self.close()
@@ -56,6 +58,14 @@ class RemoteHost:
         answer = self._call("lines", spec.name, method, *arguments)
         return [] if isinstance(answer, Fault) else list(answer)
 
+    def follow(self, profile: Profile | None) -> None:
+        if profile != self._profile:
+            self._profile = profile
+            self._call("follow", profile)
+
+    def perform(self, job: Callable[[Target], Any]) -> Any:
+        return self._call("perform", job)
+
     def close(self, at_once: bool = False) -> None:
         """A later call starts the processes anew."""
         if self._supervisor is not None:
@@ -78,7 +88,8 @@ class RemoteHost:
 
     def _load(self) -> Any:
         self._is_loaded = True
-        return self._exchange(max(self._timeout, _LEAST_SECONDS_TO_LOAD), "load", [self._target])
+        seconds = max(self._timeout, _LEAST_SECONDS_TO_LOAD)
+        return self._exchange(seconds, "load", [self._target, self._profile])
 
     def _exchange(self, seconds: float, method: str, arguments: Sequence[Any]) -> Any:
         self._supervisor = self._supervisor or _spawn()

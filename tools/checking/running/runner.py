@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from ....decomps import Profile
 from ....opinfos.oracles.cases import Arguments, Case
 from ....opinfos.spec import OpSpec
 from ...errors import UsageError
@@ -35,6 +36,14 @@ class Runner:
         """Whether it has raised for no other reason than that its inputs required gradients."""
         self.host: Host | RemoteHost = self._remote_host() or self._local_host()
         self.traits = self.host.traits
+        self.profile: Profile | None = None
+
+    def follow(self, profile: Profile | None) -> None:
+        """From now on the target has this profile, and is judged by it."""
+        self.profile, self.traits = profile, self.host.traits
+        self.host.follow(profile)
+        if profile and not profile.gradients:
+            self.traits = replace(self.traits, promises_derivatives=False)
 
     def _remote_host(self) -> RemoteHost | None:
         if not self.is_portable or not hasattr(os, "fork"):

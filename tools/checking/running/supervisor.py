@@ -143,11 +143,12 @@ def _serve(connection: Connection) -> NoReturn:
         answer: Any
         try:
             if host is None:
-                host = Host(load_target(*arguments), uncaught=())
+                host = Host(load_target(arguments[0]), uncaught=())
+                host.follow(arguments[1])
                 answer = host.traits
             else:
-                specs = [SPECS[name] for name in arguments[:1]]
-                answer = getattr(host, method)(*specs, *arguments[1:])
+                first = [SPECS[x] if isinstance(x, str) else x for x in arguments[:1]]
+                answer = getattr(host, method)(*first, *arguments[1:])
         except (UsageError, MissingTorchAPI) as error:
             answer = error
         except BaseException:

@@ -4,9 +4,12 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from .... import decomps
 from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
+from ....refs.semantics import PRESETS
 from ..evaluation import Depth, Outcome, Request
 from ..judging import Standard
 from ..source import Snippet
@@ -40,6 +43,17 @@ class Traits:
 
 class Target(ABC):
     traits: Traits
+    profile: decomps.Profile | None = None
+    """The host sets it. It concerns the targets that apply our table."""
+
+    def our_table(self, semantics: str) -> dict[Any, Any]:
+        ops = "all" if self.profile is None or self.profile.ops is None else None
+        return decomps.table(ops, semantics=PRESETS[semantics], profile=self.profile)
+
+    def our_table_source(self, semantics: str) -> str:
+        ops = '"all", ' if self.profile is None or self.profile.ops is None else ""
+        profile = f", profile=decomps.{self.profile!r}" if self.profile else ""
+        return f"decomps.table({ops}semantics=refs.{semantics.upper()}{profile})"
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:
         """The derivatives that it is asked for."""

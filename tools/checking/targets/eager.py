@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .... import decomps
 from ....decomps.lowering import LOWERINGS
 from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
@@ -178,18 +177,16 @@ def _needs_a_lowering(spec: OpSpec, request: Request) -> bool:
 class Decomps(TableTarget):
     def __init__(self) -> None:
         self.traits = _own("decomps")
-        self._tables = {
-            name: decomps.table("all", semantics=preset) for name, preset in PRESETS.items()
-        }
+        self._tables: dict[object, Table] = {}
 
     def table(self, semantics: str) -> Table:
-        return self._tables[semantics]
+        key = semantics, self.profile
+        if key not in self._tables:
+            self._tables[key] = self.our_table(semantics)
+        return self._tables[key]
 
     def loader(self, semantics: str) -> Sequence[str]:
-        return [
-            "from primrefs import decomps, refs",
-            f'table = decomps.table("all", semantics=refs.{semantics.upper()})',
-        ]
+        return ["from primrefs import decomps, refs", f"table = {self.our_table_source(semantics)}"]
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:
         # A lowering promises its gradient at ordinary points only. Without one, an entry is its

@@ -14,8 +14,9 @@ from ...compat.overloads import is_overload
 from ...errors import UsageError, one_line, unknown
 from .base import Target, Traits
 from .blocks import Use
-from .compilers import Compiled, Exported, OnnxRuntime
+from .compilers import Compiled
 from .eager import Aten, Decomps, Refs, TableTarget, TorchDecomps
+from .programs import Exported, OnnxRuntime, UsersExported, exported
 from .traced import Wrapped
 
 PLAIN_TARGETS: dict[str, Callable[[], Target]] = {
@@ -39,7 +40,9 @@ def load_target(target: object) -> Target:
     if isinstance(target, Target):
         return target
     if not isinstance(target, str):
-        name = getattr(target, "__name__", "table")
+        name = getattr(
+            target.build if isinstance(target, exported) else target, "__name__", "table"
+        )
         note = f"# Define `{variable_for(target)}` as the target that was checked."
         return _users_target(name, target, [note])
 
@@ -105,6 +108,8 @@ def _users_target(name: str, thing: Any, loader: Sequence[str]) -> Target:
                     f"but maps {key!r} to a {type(value).__name__}"
                 )
         return TableTarget(Traits(name, is_reentrant=False), table, loader)
+    if isinstance(thing, exported):
+        return UsersExported(name, thing, loader)
     if callable(thing):
         return Wrapped(name, thing, loader)
     raise UsageError(

@@ -1,0 +1,1 @@
+"""`primrefs fit`: measuring a backend, and choosing the decompositions that do it good."""

@@ -1,0 +1,55 @@
+"""`primrefs fit`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..checking.command import names
+from ..errors import UsageError
+from ..files import require_writable, show, write_whole
+
+_LISTS = {"ops": "or all; by default the default table's", "dtypes": "float32 by default"}
+
+
+def add_parser(commands: Any) -> None:
+    fit = commands.add_parser(
+        "fit", help="measure a backend, and write the profile that suits it", allow_abbrev=False
+    )
+    fit.set_defaults(run=_fit)
+    fit.add_argument(
+        "--target",
+        required=True,
+        help="onnxruntime, or the FILE.py:NAME or MODULE:NAME of one that tools.exported made",
+    )
+    fit.add_argument("--out", required=True, metavar="FILE", help="the profile to write, in TOML")
+    for name, meaning in _LISTS.items():
+        fit.add_argument(
+            f"--{name}", type=names, nargs="+", action="extend", metavar="A,B", help=meaning
+        )
+    fit.add_argument(
+        "--max-slowdown",
+        type=float,
+        default=3,
+        metavar="X",
+        help="the most that an entry may cost, in native times (default 3); inf allows any",
+    )
+
+
+def _fit(options: argparse.Namespace) -> int:
+    require_writable(options.out)
+    if Path(options.out).resolve() == Path(options.target.rpartition(":")[0]).resolve():
+        raise UsageError(f"{options.out} is named twice, so it would be overwritten")
+
+    from .fit import fit
+
+    lists: dict[str, Any] = {
+        option: [name for some in given for name in some]
+        for option in _LISTS
+        if (given := getattr(options, option))
+    }
+    result = fit(options.target, **lists, max_slowdown=options.max_slowdown, progress=True)
+    try:
+        write_whole(options.out, result.to_toml())
+    finally:
+        show(result.summary())
+    return 0

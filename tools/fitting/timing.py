@@ -1,0 +1,85 @@
+"""What an entry costs a backend: alone, and where the backend may have fused the op."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...opinfos.ops import SPECS
+from ...opinfos.oracles.cases import Arguments
+from ...opinfos.spec import OpSpec
+from ..checking.targets.base import Target
+from ..checking.targets.programs import Exported
+
+_ROUNDS = 11
+_LEAST_SECONDS = 0.005
+
+SETTINGS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "alone": (nn.Identity, (512, 512)),
+    "behind a convolution": (lambda: nn.Conv2d(16, 16, 3, padding=1), (1, 16, 64, 64)),
+    "behind a matrix product": (lambda: nn.Linear(128, 128), (512, 128)),
+}
+"""A layer that keeps its input's shape, and that shape."""
+
+
+class _Behind(nn.Module):
+    def __init__(self, layer: nn.Module, spec: OpSpec, call: Arguments) -> None:
+        super().__init__()
+        self.layer, self.op = layer, spec.torch_op
+        self.args = [... if isinstance(x, Tensor) else x for x in call.args]
+        self.kwargs = call.kwargs
+
+    def forward(self, first: Tensor, *others: Tensor) -> Any:
+        assert self.op is not None
+        given = iter((self.layer(first), *others))
+        return self.op(*(next(given) if x is ... else x for x in self.args), **self.kwargs)
+
+
+def slowdown(op: str, setting: str, target: Target) -> float:
+    """The time through the target's profile, over the native time. It runs where the target is."""
+    spec, (layer, shape) = SPECS[op], SETTINGS[setting]
+    call = _usual_call(spec, fusible=setting != "alone")
+    inputs = [_tiled(x, shape) for x in call.args if isinstance(x, Tensor)]
+    return ratio_of_times(_Behind(layer(), spec, call).eval(), inputs, target)
+
+
+def ratio_of_times(model: nn.Module, inputs: Sequence[Tensor], target: Target) -> float:
+    """The median of the ratios of CPU time, in turns that alternate."""
+    profile = target.profile
+    assert isinstance(target, Exported)
+    assert profile is not None
+    with torch.no_grad():
+        fitted = target.wrap(model, inputs, "aten")
+        try:
+            target.profile = replace(profile, ops=())
+            native = target.wrap(model, inputs, "aten")
+        finally:
+            target.profile = profile
+        return statistics.median(
+            _seconds(fitted, inputs) / _seconds(native, inputs) for _ in range(_ROUNDS)
+        )
+
+
+def _seconds(run: Callable[..., Any], inputs: Sequence[Tensor]) -> float:
+    run(*inputs)
+    start, count = time.process_time(), 0
+    while (spent := time.process_time() - start) < _LEAST_SECONDS:
+        run(*inputs)
+        count += 1
+    return spent / count
+
+
+def _usual_call(spec: OpSpec, fusible: bool) -> Arguments:
+    """The first ordinary sample. What a backend fuses has one tensor, so prefer that there."""
+    calls = [call for region, call in spec.calls("cpu", torch.float32) if region == "ordinary"]
+    unary = (c for c in calls if sum(isinstance(x, Tensor) for x in c.args) == 1)
+    return next(unary, calls[0]) if fusible else calls[0]
+
+
+def _tiled(x: Tensor, shape: Sequence[int]) -> Tensor:
+    count = torch.Size(shape).numel()
+    return x.flatten().repeat(count // x.numel() + 1)[:count].view(*shape).clone()
