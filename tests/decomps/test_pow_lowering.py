@@ -36,6 +36,16 @@ def bases(draw, count):
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1), (torch.float64, 4)], ids=str)
 @pytest.mark.parametrize("results", ["anywhere", "subnormal", "near overflow"])
 def test_any_exponent(dtype, bound, results, device):
+    assert worst_over(tensor_power, dtype, results, device) <= bound
+
+
+@pytest.mark.parametrize("results", ["anywhere", "subnormal", "near overflow"])
+def test_any_exponent_without_float64(results, device):
+    table = decomps.table("pow", profile=decomps.Profile(float64=False))
+    assert worst_over(table[torch.ops.aten.pow.Tensor_Tensor], torch.float32, results, device) <= 4
+
+
+def worst_over(power, dtype, results, device):
     draw, limits = Draws(results, dtype, 0), torch.finfo(dtype)
     least, tiny = math.log(limits.smallest_normal * limits.eps), math.log(limits.smallest_normal)
     top = math.log(limits.max)
@@ -46,7 +56,7 @@ def test_any_exponent(dtype, bound, results, device):
     }
     x = bases(draw, 2000)
     y = (draw.uniform(x.shape, spans[results]) / x.double().log()).to(dtype)
-    assert worst_error(tensor_power(x.to(device), y.to(device)), x, y) <= bound
+    return worst_error(power(x.to(device), y.to(device)), x, y)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

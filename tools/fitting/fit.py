@@ -18,6 +18,8 @@ from ..errors import UsageError, printable, unknown
 from .probes import fields_for, probe
 from .trials import Trial, example, kinds, try_op
 
+USUAL_SLOWDOWN = 3
+
 _WITHOUT_A_PROBE = {
     "gradients": "an exported program is not differentiated",
     "strides": "its inputs and results are contiguous",
@@ -93,7 +95,7 @@ def fit(
     target: Any,
     ops: Iterable[str] = DEFAULT_OPS,
     dtypes: Iterable[str] = ("float32",),
-    max_slowdown: float = 3,
+    max_slowdown: float = USUAL_SLOWDOWN,
     progress: bool = False,
 ) -> Fit:
     choices = [name for name in decomposable() if name in SPECS]

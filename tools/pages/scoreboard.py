@@ -8,12 +8,14 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
-from ..files import write_whole
+from ..files import read_text, write_whole
 from ..reports.report import Cell, Finding, Report
 from ..reports.text import by_op, worst_ulp
+from .fits import HEADING
 from .reference import markdown_table
 
 _TITLES = {
@@ -96,4 +98,5 @@ def main(page: str, *paths: str) -> None:
     idle = [f"{r.target}, {f.title}" for r in reports for f in r.findings if not reproduces(f)]
     if idle:
         sys.exit("\n".join(["These findings do not reproduce:", *idle]))
-    write_whole(page, render(reports))
+    _, heading, fits = (read_text(page) if Path(page).is_file() else "").partition(HEADING)
+    write_whole(page, render(reports) + ("\n" + heading + fits if heading else ""))

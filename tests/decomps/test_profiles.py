@@ -1,0 +1,204 @@
+"""Profiles: their files, and the tables that suit them."""
+
+import operator
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from bad_habits import HABITS, PROFILE, UNTRUSTED, with_habits
+from support import assert_same, inf, leaf, nan
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from primrefs import decomps, refs
+from primrefs.decomps import Profile
+from primrefs.decomps.catalog import DEFAULT_OPS
+from primrefs.decomps.lowering.mends import log1p_by_log
+from primrefs.decomps.lowering.route import Fitted
+from primrefs.opinfos.oracles.expected import ulp
+from primrefs.tools import check
+
+aten = torch.ops.aten
+LEAN = Profile(gradients=False)
+
+FILE = """\
+version = 1
+gradients = false  # a [comment], with "exp" and dots...
+untrusted = ["exp"]
+ops = [
+    "pow",
+    "clamp",
+]
+"""
+
+
+def loaded(tmp_path, content):
+    path = tmp_path / "profile.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Profile.load(path)
+
+
+@pytest.mark.parametrize(
+    "saved", [FILE, "\ufeff" + FILE, FILE.replace("\n", "\r\n"), FILE.replace('"', "'").strip()]
+)
+def test_a_file_gives_the_profile_that_is_built_by_hand(tmp_path, saved):
+    by_hand = Profile(gradients=False, untrusted={"exp"}, ops=["clamp", "pow"])
+    assert {loaded(tmp_path, saved), by_hand} == {by_hand}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("gradients", "gradient", r":2: unknown key 'gradient'; choose from version, gradients, "),
+        ("false", '"no"', r":2: gradients must be true or false, not 'no'"),
+        ('["exp"]', '["epx"]', r":3: unknown primitive 'epx'; choose from lt, .*exp"),
+        ('["exp"]', '"exp"', r":3: untrusted must be a list of names"),
+        ('"clamp"', '"clmap"', r":6: unknown op 'clmap'; choose from .*clamp"),
+        ('"clamp"', '"acos"', r":6: unknown op 'acos'"),
+        ('"clamp"', "[1]", r":4: unknown op \[1\]"),
+        ("version = 1", "version = 2\nnew = 1", r":1: this release reads profiles of version 1"),
+        ("version = 1", "version = true", r":1: this release reads profiles of version 1"),
+        ("version = 1", "", r":1: a profile starts with the line version = 1"),
+        ("version = 1", "version = 1\n[profile]", r":2: unknown key 'profile'"),
+        ("false", "False", r"not valid TOML: .*line 2"),
+        ("false", "1" * 5000, r"not valid TOML"),
+        ("false", "[" * 5000, r"over 32 brackets and dots"),
+        ("gradients", '"#".' * 20000 + "a", r"over 32 brackets and dots"),
+        ("false", " " * 10**5, r"larger than the limit of 100 kB"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_a_typo_gets_its_line_and_the_choices(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=rf"profile\.toml.*{message}"):
+        loaded(tmp_path, FILE.replace(old, new))
+
+
+def test_what_is_no_profile_is_named(tmp_path):
+    with pytest.raises(ValueError, match="is not UTF-8 text"):
+        loaded(tmp_path, FILE.encode("utf-16"))
+    with pytest.raises(ValueError, match=r"cannot read .*No such file"):
+        Profile.load(tmp_path / "absent.toml")
+    for take in (decomps.table, lambda profile: decomps.backend(print, profile=profile)):
+        with pytest.raises(TypeError, match=r"Profile\.load"):
+            take(profile="profile.toml")
+
+
+def test_a_profiles_ops_are_the_default_and_each_stands_alone():
+    profile = Profile(ops=["clamp", "softmax"])
+    assert {aten.clamp.default, aten._softmax.default} < decomps.table(profile=profile).keys()
+    assert aten.clamp_min.default not in decomps.table(profile=profile)
+    assert aten._softmax.default not in decomps.table(exclude="softmax", profile=profile)
+    assert decomps.table("pow", profile=profile).keys() == decomps.table("pow").keys()
+    assert decomps.table(profile=Profile(ops=[])) == {}
+    assert decomps.table(profile=LEAN).keys() == decomps.table().keys()
+
+
+def traced(function, profile):
+    table = decomps.table(profile=profile)
+    graph = make_fx(function, decomposition_table=table)(torch.ones(2, 3)).graph
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def packets(function, profile):
+    return Counter(node.target.overloadpacket for node in traced(function, profile))
+
+
+def mixture(x):
+    return (x**x + x**7).logcumsumexp(1).softmax(0).clamp(0, 1).logsumexp(1)
+
+
+@pytest.mark.parametrize("profile", [LEAN, PROFILE], ids=["ieee", "flawed"])
+def test_graphs_for_inference_are_lean(profile):
+    assert packets(lambda x: x.clamp(-1, 1), profile).total() <= 6
+    assert packets(lambda x: x.softmax(1), profile)[aten.exp] == 1
+
+
+def test_the_default_profile_changes_no_graph():
+    assert packets(mixture, Profile()) == packets(mixture, None)
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+def test_a_graph_holds_primitives_and_none_that_the_backend_lacks(gradients):
+    nodes = traced(mixture, replace(PROFILE, gradients=gradients))
+    lacking = {aten.log1p, aten.gt, aten.ge, aten.neg}
+    assert {node.target.overloadpacket for node in nodes} <= refs.PRIMITIVES - lacking
+    assert all(node.meta["val"].dtype != torch.float64 for node in nodes)
+
+
+def on_the_mock(profile):
+    return {op: with_habits(entry) for op, entry in decomps.table(profile=profile).items()}
+
+
+@pytest.mark.parametrize("op", DEFAULT_OPS)
+def test_the_fitted_table_is_right_on_flawed_primitives(op):
+    regions = ["special values", "near overflow", "whole range", "edge examples"]
+    report = check(on_the_mock(PROFILE), ops=op, dtypes="float32", regions=regions, profile=PROFILE)
+    assert report.passed, report.failures[0]
+
+
+def test_the_default_table_is_not():
+    ops = ["logsumexp", "softmax", "pow", "clamp", "logcumsumexp"]
+    report = check(on_the_mock(LEAN), ops=ops, dtypes="float32", regions="special values")
+    assert {x.op for x in report.failures if x.kind in ("nan-inf", "error")} == set(ops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gradients", [True, False])
+def test_every_mend_at_once_keeps_the_bounds_of_the_refs(gradients):
+    untrusted = [*UNTRUSTED, "le"]
+    profile = replace(PROFILE, gradients=gradients, untrusted=untrusted, reassociates=True)
+    report = check("decomps", ops=DEFAULT_OPS, dtypes="float32", profile=profile)
+    assert report.passed, [(x.op, x.kind, x.input, x.got, x.wanted) for x in report.failures]
+    assert all(("gradient" in cell.worst_ulp) == gradients for cell in report.cells)
+
+
+def test_comparisons_are_masked_where_no_mirror_can_be_trusted():
+    habits = {aten.gt: HABITS[aten.gt], aten.lt: lambda a, b: ~(a >= b)}
+    x = torch.tensor([nan, -1, 1])
+    for compare in (operator.lt, operator.gt):
+        with Fitted.to(Profile(untrusted=["lt", "gt"])).taken():
+            got = with_habits(compare, habits)(x, 0)
+        assert torch.equal(got, compare(x, 0))
+
+
+def test_log1p_by_log_is_within_2_ulp():
+    sizes = torch.logspace(-44, 38, 20000, dtype=torch.float64).float()
+    x = torch.cat([sizes, -sizes[sizes < 1]])
+    exact = x.double().log1p()
+    assert ((log1p_by_log(x) - exact).abs() / ulp(exact, torch.float32)).max() <= 2
+    edges = torch.tensor([-inf, -2, -1, -0.0, 0, inf, nan])
+    assert_same(log1p_by_log(edges), edges.log1p())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gradients", [True, False])
+def test_a_backend_takes_a_profile(gradients):
+    profile = replace(PROFILE, gradients=gradients, ops=["logsumexp"])
+    seen = set()
+
+    def compiler(graph, inputs):
+        seen.update(getattr(node.target, "overloadpacket", None) for node in graph.graph.nodes)
+        return with_habits(graph)
+
+    backend = decomps.backend(compiler, semantics=refs.STABLE, profile=profile)
+    x = leaf([[0, 0], [-inf, -inf]])
+    y = torch.compile(lambda x: x.clamp(max=1).logsumexp(1), backend=backend)(x)
+    assert y[1] == -inf
+    assert aten.clamp in seen
+    assert not seen & {aten.logsumexp, aten.log1p}
+    if gradients:
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[0.5, 0.5], [0, 0]]
+
+
+def test_make_fx_reaches_in_place_and_out_forms_once_they_are_functionalized():
+    def function(x):
+        return torch.sigmoid(x.clone().clamp_(0, 1), out=torch.empty_like(x))
+
+    assert {aten.clamp_, aten.sigmoid} <= packets(function, None).keys()
+    functional = packets(torch.func.functionalize(function), None)
+    assert not functional.keys() & {aten.clamp_, aten.clamp, aten.sigmoid}
+
+
+def test_noise_from_a_generator_draws_by_that_overload_of_rand():
+    nodes = traced(lambda x: aten.exponential(x, generator=torch.Generator()), None)
+    assert aten.rand.generator in {node.target for node in nodes}

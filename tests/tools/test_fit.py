@@ -1,0 +1,164 @@
+"""`fit`, `check --profile` and `tools.exported`, on a mock backend."""
+
+import math
+import tomllib
+from dataclasses import replace
+
+import pytest
+import torch
+from bad_habits import PROFILE, target
+
+from primrefs import tools
+from primrefs.decomps import Profile
+from primrefs.tools.cli import main
+from primrefs.tools.fitting.fit import Fit, fit
+from primrefs.tools.fitting.trials import Trial
+from primrefs.tools.pages import fits
+from primrefs.tools.pages.scoreboard import reproduces
+
+aten = torch.ops.aten
+TINY = torch.finfo(torch.float32).smallest_normal
+
+
+def flushed(x):
+    return torch.where(x.abs() < TINY, x * 0, x) if torch.is_tensor(x) else x
+
+
+def found(table, op, **profile):
+    profile = Profile(gradients=False, **profile)
+    return {x.kind for x in tools.check(table, ops=op, dtypes="float32", profile=profile).failures}
+
+
+@pytest.mark.parametrize(
+    "overload", [aten.pow.Tensor_Tensor, aten.xlogy.Tensor, aten.sigmoid.default], ids=str
+)
+def test_a_profile_accepts_flushed_subnormals(overload):
+    table = {overload: lambda *args: flushed(overload(*map(flushed, args)))}
+    assert found(table, overload.overloadpacket.__name__)
+    assert not found(table, overload.overloadpacket.__name__, subnormals=False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (lambda x: x.where(x.abs() > TINY * 4, x * 0), "value"),
+        (lambda x: x.where(x.abs() >= TINY, x * 0.5), "value"),
+        (lambda x: x.where((x == 0) | ~(x.abs() < TINY), math.nan), "nan-inf"),
+        (lambda x: flushed(x) + 0, "zero-sign"),
+    ],
+    ids=["normal numbers", "halved", "nan", "sign"],
+)
+def test_but_no_other_fault_near_zero(fault, kind):
+    table = {aten.relu.default: lambda x: fault(x.relu())}
+    assert kind in found(table, "relu", subnormals=False)
+
+
+def test_a_profile_accepts_contiguous_results_and_no_other_strides():
+    contiguous = {aten.relu.default: lambda x: x.relu().contiguous()}
+    assert found(contiguous, "relu") == {"strides"}
+    assert not found(contiguous, "relu", strides=False)
+    spread = {aten.relu.default: lambda x: torch.stack([x.relu()] * 2, -1)[..., 0]}
+    assert found(spread, "relu", strides=False) == {"strides"}
+
+
+@pytest.mark.slow
+def test_an_exported_target_gets_the_ops_that_the_profile_names():
+    options = {"ops": "relu", "dtypes": "float32", "regions": "special values"}
+    assert tools.check(target, **options, profile=replace(PROFILE, ops=["relu"])).passed
+    finding = tools.check(target, **options, profile=replace(PROFILE, ops=["pow"])).failures[0]
+    assert finding.kind == "nan-inf"
+    assert reproduces(finding, {"backend": target})
+
+
+@pytest.mark.slow
+def test_an_exported_target_may_return_arrays_and_is_a_plain_target_too():
+    in_numpy = tools.exported(lambda program: lambda x: [program.module()(x).numpy()])
+    x = torch.randn(2, 3).T
+    assert torch.equal(in_numpy(lambda x: x.relu(), [x])(x), x.relu())
+    with pytest.raises(TypeError, match="function of an ExportedProgram"):
+        tools.exported("openvino")
+
+
+@pytest.mark.slow
+def test_a_fit_finds_the_habits_and_what_is_worth_decomposing(tmp_path):
+    result = fit(target, ["relu", "hardtanh", "logsigmoid"], max_slowdown=math.inf)
+    assert result.profile == replace(PROFILE, ops=["relu", "logsigmoid"])
+    relu, hardtanh, logsigmoid = result.trials
+    assert len(relu.costs) == 3
+    assert hardtanh.fitted is None
+    assert not logsigmoid.has_kernel
+    assert replace(result, limit=min(relu.costs.values()) / 2).profile.ops == ("logsigmoid",)
+    assert "natively relu([nan]) gives 0.0, not nan" in result.summary()
+    assert result.summary().endswith("and 0 with the profile")
+    (tmp_path / "mock.toml").write_text(result.to_toml())
+    assert Profile.load(tmp_path / "mock.toml") == result.profile
+
+
+NAN, OFF, ERROR = {"nan-inf": "a NaN"}, {"value": "a bit off"}, {"error": "an error"}
+
+
+@pytest.mark.parametrize(
+    ("native", "fitted", "cost", "decomposed", "reason"),
+    [
+        ([NAN, {}], [{}, {}], 3, True, "mends 1 and takes 3.0 times as long alone; natively a NaN"),
+        ([NAN | OFF], [OFF], 1, True, "mends 1"),
+        ([NAN, {}], [{}, {}], 3.1, False, "takes 3.1 times as long alone, and the limit is 3"),
+        ([NAN, NAN, {}], [{}, {}, OFF], 1, False, "would spoil 1: a bit off"),
+        ([ERROR, OFF], [{}, NAN], 1, False, "would spoil 1: a NaN"),
+        ([NAN], [NAN], 1, False, "mends nothing"),
+        ([{}], None, 1, False, "all 1 samples pass"),
+    ],
+)
+def test_the_choice_and_its_reason(native, fitted, cost, decomposed, reason):
+    trial = Trial("relu", native, fitted=fitted, costs={"behind": 1, "alone": cost})
+    assert trial.is_decomposed(3) == decomposed
+    assert reason in trial.reason(3)
+
+
+def test_an_entry_that_cannot_be_timed_is_taken_only_at_any_price():
+    trial = Trial("relu", [NAN], fitted=[{}], untimed="it crashed")
+    assert trial.is_decomposed(math.inf)
+    assert not trial.is_decomposed(3)
+    assert "could not be timed (it crashed)" in trial.reason(3)
+
+
+def test_a_backends_words_stay_a_comment():
+    words = 'x\nops = ["pow"]\r\x1b\x00'
+    trial = Trial("relu", [{"error": words}], has_kernel=False, fitted=[{}])
+    document = Fit(words, ["float32"], {"exp": words}, [trial], 3).to_toml()
+    assert tomllib.loads(document)["ops"] == ["relu"]
+
+
+def test_the_scoreboard_has_native_beside_fitted():
+    slow = Trial("relu", [NAN, OFF, {}], fitted=[{}, OFF, {}], costs={"alone": 5})
+    scored = fits.Scored("Mock", "1.0", Fit("mock", ["float32"], {}, [slow], math.inf), {"A": 1.04})
+    page = fits.render([scored])
+    assert "| relu | 3 | 2, 2, 1 |" in page
+    assert "| A | 1.04 |" in page
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit --target refs --out p.toml", "make a target with primrefs.tools.exported"),
+        ("fit --target refs --out p.toml --ops acos", "unknown op 'acos'"),
+        ("fit --target refs --out p.toml --max-slowdown nan", "must be above 0"),
+        ("fit --target refs --out absent/p.toml", "cannot write"),
+        ("fit --target t.py:t --out t.py", "named twice"),
+        ("check --profile typo.toml", "typo.toml:2: unknown key 'float46'; choose from"),
+    ],
+)
+def test_bad_usage_gets_a_line_and_writes_nothing(
+    arguments, message, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.toml").write_text("version = 1\nfloat46 = false\n")
+    assert main(arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["typo.toml"]
+
+
+@pytest.mark.slow
+def test_a_target_that_compiles_nothing_is_refused():
+    with pytest.raises(ValueError, match="cannot add two tensors: ZeroDivisionError"):
+        fit(tools.exported(lambda program: 1 / 0))

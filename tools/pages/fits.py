@@ -1,0 +1,143 @@
+"""The scoreboard's last section: real backends, native beside fitted."""
+
+import contextlib
+import functools
+import importlib.metadata
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...decomps import Profile
+from ..checking.running.replies import Fault
+from ..checking.running.runner import Runner
+from ..checking.targets.base import Target
+from ..files import read_text, show, write_whole
+from ..fitting.fit import USUAL_SLOWDOWN, Fit, fit
+from ..fitting.timing import ratio_of_times
+from ..fitting.trials import Trial
+from .reference import markdown_table
+
+HEADING = "## Real backends\n"
+
+_BACKENDS = {
+    "openvino": ("OpenVINO", "examples/backends/on_openvino.py:target"),
+    "executorch": ("ExecuTorch with XNNPACK", "examples/backends/on_executorch.py:target"),
+    "iree-base-compiler": ("IREE", "examples/backends/on_iree.py:target"),
+    "onnxruntime": ("ONNX Runtime", "onnxruntime"),
+}
+"""By the name of the distribution."""
+
+_INTRODUCTION = """\
+`make backends` generates this section, from a [fit](backend-authors.md#fit) of each backend in
+float32, with torch {torch}. A cell has the samples that fail natively, with the default fit, and
+with a fit that is allowed any slowdown. All three accept flushed subnormals where the backend's
+profile does. A star marks an op with no kernel, and a dash one that was not fitted.
+"""
+
+_SPEED = """\
+Time with the default fit, over the native time: the median ratio of CPU time in 11 alternating
+turns. The first network has six 3x3 convolutions of 32 channels, each with ReLU, on 56x56 pixels.
+The second has two encoder layers of width 256 with ReLU, on 128 tokens.
+"""
+
+
+class Scored(NamedTuple):
+    title: str
+    version: str
+    fit: Fit
+    networks: dict[str, float]
+
+
+def _convolutions() -> tuple[nn.Module, Tensor]:
+    layers = [x for _ in range(6) for x in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*layers), torch.randn(1, 32, 56, 56)
+
+
+class _Encoder(nn.Module):
+    """Its attention is written out, so that a table reaches the softmax."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList([nn.LayerNorm(256), nn.LayerNorm(256)])
+        self.qkv, self.out = nn.Linear(256, 768), nn.Linear(256, 256)
+        self.mlp = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norms[0](x)).view(-1, 12, 64).transpose(0, 1).chunk(3)
+        mixed = (q @ k.mT / 8).softmax(-1) @ v
+        x = x + self.out(mixed.transpose(0, 1).flatten(1))
+        result: Tensor = x + self.mlp(self.norms[1](x))
+        return result
+
+
+_NETWORKS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
+    "Convolutional network": _convolutions,
+    "Transformer": lambda: (nn.Sequential(_Encoder(), _Encoder()), torch.randn(128, 256)),
+}
+
+
+def _time_network(name: str, target: Target) -> float:
+    model, x = _NETWORKS[name]()
+    return ratio_of_times(model.eval(), [x], target)
+
+
+def time_networks(target: str, profile: Profile) -> dict[str, float]:
+    runner, ratios = Runner(target, timeout=None), {}
+    with contextlib.closing(runner.host):
+        runner.follow(profile)
+        for name in _NETWORKS:
+            ratios[name] = runner.host.perform(functools.partial(_time_network, name))
+            if isinstance(ratios[name], Fault):
+                raise RuntimeError(f"{name} does not run on {target}: {ratios[name].got}")
+    return ratios
+
+
+def _failing(trials: Sequence[Trial]) -> str:
+    columns = (
+        [faults for trial in trials for faults in trial.native],
+        *([x for t in trials for x in t.outcome(limit)] for limit in (USUAL_SLOWDOWN, math.inf)),
+    )
+    return ", ".join(str(sum(map(bool, column))) for column in columns)
+
+
+def _cell(trial: Trial | None) -> str:
+    return "-" if trial is None else _failing([trial]) + r" \*" * (not trial.has_kernel)
+
+
+def render(scored: Sequence[Scored]) -> str:
+    trials = [{trial.op: trial for trial in each.fit.trials} for each in scored]
+    sizes = {op: len(trial.native) for some in trials for op, trial in some.items()}
+    rows = [[op, size, *(_cell(some.get(op)) for some in trials)] for op, size in sizes.items()]
+    totals = [f"**{_failing(each.fit.trials)}**" for each in scored]
+    timed = [each for each in scored if each.networks]
+    times = [[name, *(f"{x.networks[name]:.2f}" for x in timed)] for name in timed[0].networks]
+    return "\n".join(
+        [
+            HEADING,
+            _INTRODUCTION.format(torch=torch.__version__),
+            *markdown_table(
+                ["Op", "Samples", *(f"{each.title} {each.version}" for each in scored)],
+                [*rows, ["**all**", sum(sizes.values()), *totals]],
+            ),
+            _SPEED,
+            *markdown_table(["Model", *(each.title for each in timed)], times),
+        ]
+    )
+
+
+def main(page: str, folder: str) -> None:
+    """Each backend's default profile goes into `folder`."""
+    scored = []
+    for package, (title, target) in _BACKENDS.items():
+        result = fit(target, max_slowdown=math.inf, progress=True)
+        usual = replace(result, limit=USUAL_SLOWDOWN)
+        write_whole(Path(folder) / f"{package}.toml", usual.to_toml())
+        show(usual.summary())
+        version = importlib.metadata.version(package)
+        scored.append(Scored(title, version, result, time_networks(target, usual.profile)))
+    write_whole(page, read_text(page).partition(HEADING)[0].rstrip() + "\n\n" + render(scored))
