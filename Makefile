@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: bench check check-routes cuda test test-install test-models test-releases test-slow lint docs scoreboard speed
+.PHONY: backends bench check check-routes cuda test test-install test-models test-releases test-slow lint docs scoreboard speed
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
@@ -86,6 +86,16 @@ scoreboard: $(INSTALLED)
 	done
 	$(BIN)/python -m primrefs.tools.scoreboard docs/scoreboard.md \
 		$(patsubst %,build/scoreboard/%.json,$(subst compile:,,$(SCORED)))
+
+# Without their dependencies, which would bring another torch and a telemetry package.
+BACKENDS := openvino==2026.5.1 executorch==1.4.1 torchao==0.18.0 ruamel.yaml tabulate flatbuffers \
+	iree-turbine==3.9.0 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0 decorator
+
+# Fits each of examples/backends, and ONNX Runtime. These versions go with torch 2.13.0.
+backends: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps $(BACKENDS)
+	mkdir -p build/profiles
+	$(BIN)/python -c "from primrefs.tools.pages import fits; fits.main('docs/scoreboard.md', 'build/profiles')"
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...refs import prims
 from ...refs.core.promotion import scalar_like
-from ...refs.prims import all_of, constant, isnan, where
+from ...refs.prims import all_of, any_of, constant, isnan, where
 
 Mend = Callable[..., Tensor]
 
@@ -61,8 +61,9 @@ def _scaled_down(x: Tensor) -> tuple[Tensor, Tensor]:
 def _log(x: Tensor) -> Tensor:
     """Within 1 ULP more than the backend's own."""
     large, small = _scaled_down(x)
-    result = torch.log(small) + where(large, 64 * math.log(2), constant(0, x))
-    return where(x == 0, -inf, where(x < 0, nan, where(x < inf, result, x)))
+    # A sum keeps the infinite slope at 0.
+    offset = where(x == 0, -inf, where(large, 64 * math.log(2), constant(0, x)))
+    return where(x < 0, nan, where(x < inf, torch.log(small) + offset, x))
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -72,12 +73,12 @@ def _sqrt(x: Tensor) -> Tensor:
 
 
 def _amax(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
-    """A row's highest rank says whether its maximum is -inf, finite, inf or NaN."""
+    """For `prims.amax`. A row's top rank says if its maximum is -inf, finite, inf or NaN."""
     ranks = where(isnan(x), 3, where(x == inf, 2, where(x == -inf, 0, constant(1, x))))
     rank = torch.amax(ranks, dims, keepdim)
     limit = where(rank == 0, -inf, where(rank == 2, inf, constant(nan, x)))
-    maximum = torch.amax(x, dims, keepdim)
-    # The sum keeps the maximum's gradient.
+    # The gradient of a maximum that equals no element would be 0 / 0.
+    maximum = torch.amax(where(rank == 0, 0, x), dims, keepdim)
     return where(rank == 1, maximum, maximum + limit)
 
 
@@ -115,8 +116,10 @@ def unfolded_sub(x: Tensor, y: Any) -> Tensor:
 def log1p_by_log(x: Tensor) -> Tensor:
     """The logarithm of the rounded sum, plus what rounding lost. Within 1 ULP more than `log`."""
     total = x + 1
-    lost = (x - (total - 1)) / total
-    return where(x == 0, x, torch.log(total) + where(isnan(lost), 0, lost))
+    lost = x - (total - 1)
+    exact = any_of(total == 0, total == inf)
+    correction = prims.frozen(where(exact, 0, lost) / where(exact, 1, total))
+    return where(x == 0, x, torch.log(total) + correction)
 
 
 class Mending(TorchFunctionMode):

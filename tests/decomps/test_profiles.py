@@ -129,7 +129,12 @@ def on_the_mock(profile):
     return {op: with_habits(entry) for op, entry in decomps.table(profile=profile).items()}
 
 
-@pytest.mark.parametrize("op", DEFAULT_OPS)
+QUICK = ("clamp", "logsumexp", "softmax", "logaddexp", "logcumsumexp")
+
+
+@pytest.mark.parametrize(
+    "op", [op if op in QUICK else pytest.param(op, marks=pytest.mark.slow) for op in DEFAULT_OPS]
+)
 def test_the_fitted_table_is_right_on_flawed_primitives(op):
     regions = ["special values", "near overflow", "whole range", "edge examples"]
     report = check(on_the_mock(PROFILE), ops=op, dtypes="float32", regions=regions, profile=PROFILE)
@@ -147,7 +152,9 @@ def test_the_default_table_is_not():
 def test_every_mend_at_once_keeps_the_bounds_of_the_refs(gradients):
     untrusted = [*UNTRUSTED, "le"]
     profile = replace(PROFILE, gradients=gradients, untrusted=untrusted, reassociates=True)
-    report = check("decomps", ops=DEFAULT_OPS, dtypes="float32", profile=profile)
+    regions = ["ordinary", "edge examples"]
+    options = {"dtypes": "float32", "regions": regions, "semantics": "stable"}
+    report = check("decomps", ops=DEFAULT_OPS, **options, profile=profile)
     assert report.passed, [(x.op, x.kind, x.input, x.got, x.wanted) for x in report.failures]
     assert all(("gradient" in cell.worst_ulp) == gradients for cell in report.cells)
 

@@ -18,15 +18,17 @@ from primrefs.tools.pages.scoreboard import reproduces
 
 aten = torch.ops.aten
 TINY = torch.finfo(torch.float32).smallest_normal
+NEAR_ZERO = ["special values", "subnormals"]
 
 
 def flushed(x):
     return torch.where(x.abs() < TINY, x * 0, x) if torch.is_tensor(x) else x
 
 
-def found(table, op, **profile):
+def found(table, op, regions, **profile):
     profile = Profile(gradients=False, **profile)
-    return {x.kind for x in tools.check(table, ops=op, dtypes="float32", profile=profile).failures}
+    report = tools.check(table, ops=op, dtypes="float32", regions=regions, profile=profile)
+    return {finding.kind for finding in report.failures}
 
 
 @pytest.mark.parametrize(
@@ -34,8 +36,8 @@ def found(table, op, **profile):
 )
 def test_a_profile_accepts_flushed_subnormals(overload):
     table = {overload: lambda *args: flushed(overload(*map(flushed, args)))}
-    assert found(table, overload.overloadpacket.__name__)
-    assert not found(table, overload.overloadpacket.__name__, subnormals=False)
+    assert found(table, overload.overloadpacket.__name__, NEAR_ZERO)
+    assert not found(table, overload.overloadpacket.__name__, NEAR_ZERO, subnormals=False)
 
 
 @pytest.mark.parametrize(
@@ -50,15 +52,15 @@ def test_a_profile_accepts_flushed_subnormals(overload):
 )
 def test_but_no_other_fault_near_zero(fault, kind):
     table = {aten.relu.default: lambda x: fault(x.relu())}
-    assert kind in found(table, "relu", subnormals=False)
+    assert kind in found(table, "relu", NEAR_ZERO, subnormals=False)
 
 
 def test_a_profile_accepts_contiguous_results_and_no_other_strides():
     contiguous = {aten.relu.default: lambda x: x.relu().contiguous()}
-    assert found(contiguous, "relu") == {"strides"}
-    assert not found(contiguous, "relu", strides=False)
+    assert found(contiguous, "relu", "non-contiguous") == {"strides"}
+    assert not found(contiguous, "relu", "non-contiguous", strides=False)
     spread = {aten.relu.default: lambda x: torch.stack([x.relu()] * 2, -1)[..., 0]}
-    assert found(spread, "relu", strides=False) == {"strides"}
+    assert found(spread, "relu", "non-contiguous", strides=False) == {"strides"}
 
 
 @pytest.mark.slow

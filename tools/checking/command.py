@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
     check.add_argument(
         "--target",
         default="refs",
-        help="refs (the default), decomps, aten, torch-decomps, compile:BACKEND, "
+        help="refs (the default), decomps, use, aten, torch-decomps, compile:BACKEND, "
         "export[:primrefs], onnxruntime[:primrefs], FILE.py:NAME or MODULE:NAME",
     )
     for name, meaning in _LISTS.items():

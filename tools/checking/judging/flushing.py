@@ -38,8 +38,14 @@ def explained_by_flushing(
         explained |= changed & (alike(got, other) | ((got == 0) & _is_subnormal(other)))
         if selects:
             # A comparison takes a subnormal for 0, but what it selects is copied whole.
-            explained |= _is_subnormal(got.to(exact.dtype)) & (widest(other) == 0)
+            explained |= (widest(other) == 0) & _is_subnormal_operand(got, request, exact.dtype)
     return explained
+
+
+def _is_subnormal_operand(got: Tensor, request: Request, dtype: torch.dtype) -> Tensor:
+    operands = [x for x in request.call.args if isinstance(x, (Tensor, float))]
+    numbers = torch.cat([torch.as_tensor(x, dtype=dtype).cpu().flatten() for x in operands])
+    return torch.isin(got, widest(numbers[_is_subnormal(numbers)]))
 
 
 def _is_subnormal(x: Tensor) -> Tensor:
