@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from ...refs.compat.tracing import known
 from ...refs.core import Call
 from ...refs.core.promotion import FLOATS
 from ...refs.core.routes import Route
@@ -50,7 +52,12 @@ class Fitted(Route):
             return definition(*args)
         steps = Steps if self.profile.float64 else _WithoutFloat64
         value: Tensor = path(steps(call.dtype, operands[0].device), call, *args)[0]
-        return value
+        # Some runtimes abort in a kernel that is given no elements.
+        return (
+            torch.full(value.shape, 0, dtype=value.dtype, device=value.device)
+            if known(value.numel() == 0)
+            else value
+        )
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:

@@ -113,6 +113,11 @@ def test_graphs_for_inference_are_lean(profile):
     assert packets(lambda x: x.softmax(1), profile)[aten.exp] == 1
 
 
+def test_an_empty_result_comes_from_no_kernel():
+    *_, last = traced(lambda x: x[:0].softmax(1), LEAN)
+    assert (last.target, last.all_input_nodes) == (aten.full.default, [])
+
+
 def test_the_default_profile_changes_no_graph():
     assert packets(mixture, Profile()) == packets(mixture, None)
 

@@ -9,10 +9,11 @@ import torch
 
 from ...decomps import Profile
 from ...opinfos.spec import OpSpec
+from ..checking.evaluation import Request
 from ..checking.findings import in_one_line
 from ..checking.op_check import OpCheck, Plan, Prepared
 from ..checking.running.batches import replies_to
-from ..checking.running.replies import Fault
+from ..checking.running.replies import Fault, Reply
 from ..checking.running.runner import Runner
 from ..checking.running.state import standard_state
 from ..checking.source import dtype_name
@@ -130,9 +131,26 @@ def _runs(samples: Sequence[Prepared], found: Sequence[Faults]) -> bool:
     return not ordinary or any(not faults.keys() & _NO_RESULT for faults in ordinary)
 
 
-def _faults(check: OpCheck, dtype: torch.dtype, samples: Sequence[Prepared]) -> list[Faults]:
+def _replies(check: OpCheck, requests: Sequence[Request]) -> list[Reply]:
+    """A batch that dies is run sample by sample, so the likely causes get one of their own."""
     check.runner.deaths = 0
-    replies = replies_to(check.runner, check.spec, [s.request for s in samples], "aten")
+    replies: dict[int, Reply] = {}
+    for odd in (False, True):
+        numbers = [n for n, request in enumerate(requests) if _has_odd_shape(request) == odd]
+        batch = [requests[n] for n in numbers]
+        replies.update(
+            zip(numbers, replies_to(check.runner, check.spec, batch, "aten"), strict=True)
+        )
+    return [replies[number] for number in range(len(requests))]
+
+
+def _has_odd_shape(request: Request) -> bool:
+    first = next(x for x in request.call.args if isinstance(x, torch.Tensor))
+    return first.ndim == 0 or first.numel() == 0
+
+
+def _faults(check: OpCheck, dtype: torch.dtype, samples: Sequence[Prepared]) -> list[Faults]:
+    replies = _replies(check, [sample.request for sample in samples])
     found = []
     for sample, reply in zip(samples, replies, strict=True):
         _, failed = check.judge(sample, reply, dtype_name(dtype), "aten", has_gradients=False)
