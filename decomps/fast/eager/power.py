@@ -139,4 +139,6 @@ def _is_atens(semantics: Semantics, tracked: bool, x: Any, y: Any) -> bool:
         return x.dtype == y.dtype and x.dtype in (INTEGERS if tracked else INTEGERS + FLOATS)
     if x.dtype in INTEGERS:
         return type(y) is int and y >= 0 and rounded(y, x.dtype) is not None
-    return not tracked and type(y) in (int, float) and y == 2 and x.dtype in FLOATS
+    # aten's gradient of a square takes a first power.
+    is_exact = type(y) in (int, float) and y in (1, 2)
+    return is_exact and x.dtype in FLOATS and not (tracked and (x.dtype in HALVES or y == 1))

@@ -5,7 +5,6 @@ they are, or else in float64. A look at the operands costs less than a closed fo
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,8 +22,8 @@ from ...compat.kernels import are_plain
 from .steps import ZERO_KEEPS_ITS_SIGN, rounded, surely_between
 
 SMALL = 4096
-_FEW = 64
-"""So many values are quickly searched in Python."""
+_FEW, _SEARCHED = 64, 512
+"""Up to these sizes, Python's own list is the quicker way to a range, and to a given value."""
 
 # Each attaches a test of the aten op's arguments.
 as_it_is = functools.partial(fast_path, kind="small")
@@ -58,7 +57,7 @@ def by_aten(args: Sequence[Any], widens: bool, kernel: Callable[..., Tensor]) ->
 
 def _within(x: Any, low: float, high: float) -> bool:
     if not isinstance(x, Tensor):
-        return rounded(x, torch.float32) == x and low < x < high
+        return bool(rounded(x, torch.float32) == x and low < x < high)
     if x.numel() > _FEW:
         return x.dtype.is_floating_point and surely_between(x.detach(), low, high)
     values = _values(x)
@@ -66,19 +65,15 @@ def _within(x: Any, low: float, high: float) -> bool:
 
 
 def _values(x: Tensor) -> list[float]:
-    """Those of a float tensor, if they are few and finite. Otherwise none."""
-    if x.numel() > _FEW or not x.dtype.is_floating_point:
-        return []
-    values = x.tolist() if x.ndim else [x.item()]
-    for _ in range(x.ndim - 1):
-        values = list(itertools.chain.from_iterable(values))
+    """Those of a float tensor, if they are all finite. Otherwise none."""
+    values: list[float] = x.detach().reshape(-1).tolist() if x.dtype.is_floating_point else []
     return values if math.isfinite(sum(values)) else []
 
 
 def _avoids(x: Tensor, *numbers: Any) -> bool:
     """Whether all of `x` is finite, and none of it one of these."""
-    values = _values(x)
-    return bool(values) and set(numbers).isdisjoint(values)
+    values = _values(x) if x.numel() <= _SEARCHED else []
+    return bool(values) and not any(map(values.__contains__, numbers))
 
 
 @as_it_is(clamp.clamp, clamp.clamp_min, clamp.clamp_max)
@@ -105,8 +100,6 @@ def _has_no_two_zeros(a: Tensor, b: Tensor) -> bool:
 
 @as_it_is(pow)
 def _has_a_positive_base(x: Any, y: Any) -> bool:
-    if not isinstance(y, Tensor) and y == 2:
-        return _within(x, -math.inf, math.inf)
     # At an exponent of 0, aten has no mixed derivative.
     least = 1e-3 if isinstance(x, Tensor) and isinstance(y, Tensor) else -8
     return _within(y, least, 8) and _within(x, 1e-3, 1e3)
