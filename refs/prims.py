@@ -9,6 +9,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -47,6 +48,9 @@ log1p = torch.log1p
 reciprocal = torch.reciprocal
 
 
+_Result = TypeVar("_Result")
+
+
 class _Thread(threading.local):
     lowerings: Mapping[str, Callable[..., Tensor]] | None = None
     stock_call: str | None = None
@@ -55,7 +59,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def stock(function: Callable[..., Tensor], *args: object, primitive: str = "") -> Tensor:
+def stock(function: Callable[..., _Result], *args: object, primitive: str = "") -> _Result:
     """Call torch's own op. Our hooks let it pass, or a definition would run a second time."""
     if torch.compiler.is_dynamo_compiling():
         return function(*args)

@@ -234,3 +234,17 @@ def test_a_call_that_aten_answers_is_passed_on_untouched():
     with no_call, mock.patch.object(route, "without_grad", None), decomps.use():
         assert math.isfinite(x.sqrt().pow_(2).clamp_(0, 1).nan_to_num().relu().sum())
         assert torch.maximum(ids.clamp(min=1) ** 2, ids).min() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_compiled_autograd_takes_a_graph_of_closed_forms(from_the_start, as_if_large):
+    x = torch.randn(3, 5, requires_grad=True)
+    wanted = torch.autograd.grad((x.softmax(1) * x.sigmoid()).sum(), x)[0]
+    torch.compiler.reset()
+    compiler = torch.compile(backend="eager", fullgraph=from_the_start)
+    with decomps.use(strong_zeros=False):
+        loss = (x.softmax(1) * x.sigmoid()).sum()
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            ((x.softmax(1) * x.sigmoid()).sum() if from_the_start else loss).backward()
+    torch.testing.assert_close(x.grad, wanted)

@@ -68,4 +68,4 @@ def _entropy(semantics: Semantics, x: Tensor) -> Solved:
         result = where_above(x, 0, x.log().neg_().sub_(1).mul_(upstream))
         return [result if surely_finite(result) else result.masked_fill_(upstream == 0, 0)]
 
-    return Solved(*in_slabs(value, x), lambda *given: in_slabs(gradient, *given))
+    return Solved(in_slabs(value, x)[0], lambda *given: in_slabs(gradient, *given))

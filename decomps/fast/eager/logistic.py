@@ -30,7 +30,10 @@ def logistic(x: Tensor) -> Tensor:
     """aten's `exp(-x)` overflows while the result is still a subnormal number."""
     value: Tensor = _sigmoid(x)
     limit = _SUBNORMAL_BELOW[x.dtype]
-    return value if surely_above(x, limit) else torch.where(x < limit, x.exp(), value, out=value)
+    if surely_above(x, limit):
+        return value
+    # A GPU's autocast would widen an `exp` that is not in place.
+    return torch.where(x < limit, x.clone().exp_(), value, out=value)
 
 
 def times_logistic(factor: Tensor, x: Tensor, sign: int = 1, out: Tensor | None = None) -> Tensor:

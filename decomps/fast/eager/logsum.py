@@ -39,7 +39,7 @@ def gaps(x: Tensor, maximum: Tensor, is_finite: bool) -> Tensor:
     return x - maximum if is_finite else replace_(x - maximum, 0, 0, -math.inf)
 
 
-def excess(terms: Tensor, dims: Sequence[int]) -> Tensor:
+def excess(terms: Tensor, dims: list[int]) -> Tensor:
     """`sum(terms) - 1`, without adding a small term to a maximum's 1. It overwrites `terms`."""
     total = terms.sum(dims, True)
     if surely_above(total, 2):
@@ -48,7 +48,7 @@ def excess(terms: Tensor, dims: Sequence[int]) -> Tensor:
     return total.sub_(rest).round_().sub_(1).add_(rest)
 
 
-def totals(dims: Sequence[int], dtype: torch.dtype, x: Tensor) -> tuple[Tensor, Tensor]:
+def totals(dims: list[int], dtype: torch.dtype, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's maximum, and the `excess` of its shifted exponentials."""
     maximum = x.amax(dims, True)
     gap = gaps(x, maximum, surely_finite(maximum))

@@ -1,6 +1,7 @@
 """pow."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def _of_a_number(base: float | None, y: Tensor) -> Solved | None:
         return None
 
     def power(y: Tensor) -> Tensor:
-        return y.exp2() if base == 2 else _pow(y.new_full((), base), y)  # type: ignore[no-any-return]
+        return y.exp2() if base == 2 else _pow(y.new_full((), base), y)
 
     def gradient(upstream: Tensor, y: Tensor, value: Any = None) -> Gradients:
         value = power(y) if value is None else value
@@ -103,7 +104,7 @@ def _to_a_number(x: Tensor, exponent: float | None) -> Solved | None:
 
 
 # At most three roundings each. A partial result overflows or underflows only if the whole does.
-_WHOLE_POWERS = {
+_WHOLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     -3: lambda x: x.reciprocal().div_(x).div_(x),
     -2: lambda x: x.reciprocal().div_(x),
     -1: Tensor.reciprocal,
@@ -113,7 +114,7 @@ _WHOLE_POWERS = {
     3: lambda x: (x * x).mul_(x),
     4: lambda x: (square := x * x).mul_(square),
 }
-_HALF_POWERS = {
+_HALF_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     -1.5: lambda x: x.rsqrt().div_(x),
     -0.5: Tensor.rsqrt,
     0.5: _sqrt,

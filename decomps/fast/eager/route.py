@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ....refs import prims
+from ....refs.compat.nodes import under_compiled_autograd
 from ....refs.compat.tracing import beyond_reverse_mode
 from ....refs.core import Call, Op, elementwise, fast_path, loss, rowwise
 from ....refs.core.promotion import FLOATS
@@ -80,6 +81,8 @@ def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any)
     """The result by the op's fast path, if that takes the call. The arguments have valid types."""
     path, operands = op.fast_paths.get("eager"), [x for x in args if isinstance(x, Tensor)]
     if path is None or not are_plain(*operands) or not _are_alike(op, *operands):
+        return None
+    if under_compiled_autograd():
         return None
     solved: Solved | None = without_grad(path.function, semantics, *args, **kwargs)
     if solved is None:
@@ -166,9 +169,17 @@ class _ClosedForm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not are_plain(upstream):
-            return None, *_by_definition(ctx, upstream)
-        return None, *ctx.closed_form(upstream, *ctx.saved_tensors)
+        if torch.compiler.is_dynamo_compiling():
+            # Compiled autograd can trace neither way, so it has to break its graph here.
+            return None, *torch.compiler.disable(_gradients)(ctx, upstream)
+        return None, *_gradients(ctx, upstream)
+
+
+def _gradients(ctx: Any, upstream: Tensor) -> Gradients:
+    if torch.is_grad_enabled() or not are_plain(upstream):
+        return _by_definition(ctx, upstream)
+    gradients: Gradients = ctx.closed_form(upstream, *ctx.saved_tensors)
+    return gradients
 
 
 def _by_definition(ctx: Any, upstream: Tensor) -> Gradients:

@@ -35,7 +35,6 @@ _softmax_backward = unhooked(aten._softmax_backward_data.default)
 
 _SHORT_ROW, _SHORT_HALF_ROW = 16, 4096
 """aten adds up a row in sequence, and in a longer one the roundings can show."""
-_NO_PEAKS = torch.empty(0, device="cpu")
 
 
 @eager(softmax)
@@ -66,8 +65,8 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
 
     if not is_half:
         kept = weights_of(x)
-        peaks = kept[1] if len(kept) > 1 else _NO_PEAKS
-        return Solved(kept[0], gradients, kept, dims, peaks=peaks, stand_in=_from_weights)
+        maxima = kept[1] if len(kept) > 1 else x.new_empty(0)
+        return Solved(kept[0], gradients, kept, dims, peaks=maxima, stand_in=_from_weights)
 
     # The rounded result is too coarse for the gradient.
     def from_input(upstream: Tensor, x: Tensor) -> Gradients:
@@ -81,7 +80,7 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
     if value is None or not is_finite:
         (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
     backward = functools.partial(in_slabs, from_input, dims=dims)
-    peaks = _NO_PEAKS if is_finite else None
+    peaks = x.new_empty(0) if is_finite else None
     return Solved(value, backward, dims=dims, copies_input=True, peaks=peaks)
 
 
