@@ -1,4 +1,13 @@
-"""Holding each element of one quantity to the exact answer and to aten's."""
+"""Holding each element of one quantity to the exact answer and to aten's.
+
+Under `aten`, an outside target may be as far from the exact answer as aten's own error, plus the
+op's bound, plus 2 ULP. An op that only selects has a bound of 0, and gets no spare ULP. Where
+aten's gradient is NaN, or a wrong infinity, any gradient that is not finite counts as aten's.
+
+Another rounding of an inexact formula needs more. So where aten has a known difference, the target
+may double aten's error, and add aten's worst in that sample, up to 64 ULP. Where aten's formula
+cancels against 1, as in `log(1 + tiny)`, the target may lose 2 ULP of 1.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""Targets that trace or compile a function. Samples go in batches, since each compile is slow."""
+"""Targets that trace or compile a function. Samples go in batches, since each compile is slow.
+
+The target gets one function for a batch, which takes the tensors of all its samples. What the
+target makes of it may return a lone result bare, or in a tuple or list.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence

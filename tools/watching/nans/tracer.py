@@ -1,4 +1,8 @@
-"""The hook on every op: it notes where the call was made, and tests the result."""
+"""The hook on every op: it notes where the call was made, and tests the result.
+
+On an accelerator, reading a result waits for the device. So results are read once for each backward
+pass, 1,024 ops or 256 MB, and where a new NaN or infinity appears. Only the CPU has tested this.
+"""
 
 import os
 import threading
