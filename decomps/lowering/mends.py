@@ -72,7 +72,7 @@ def _sqrt(x: Tensor) -> Tensor:
     return where(x < 0, nan, where(all_of(x != 0, x < inf), result, x))
 
 
-def _amax(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+def _amax(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     """For `prims.amax`. A row's top rank says if its maximum is -inf, finite, inf or NaN."""
     ranks = where(isnan(x), 3, where(x == inf, 2, where(x == -inf, 0, constant(1, x))))
     rank = torch.amax(ranks, dims, keepdim)
