@@ -16,7 +16,8 @@ from ..checking.targets.base import Target
 from ..checking.targets.programs import Exported
 
 _ROUNDS = 11
-_LEAST_SECONDS = 0.005
+_LEAST_SECONDS = 0.015
+"""Of one turn. The time of other threads is counted in ticks of a few milliseconds."""
 
 SETTINGS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "alone": (nn.Identity, (512, 512)),
@@ -66,10 +67,10 @@ def ratio_of_times(model: nn.Module, inputs: Sequence[Tensor], target: Target) -
 
 def _seconds(run: Callable[..., Any], inputs: Sequence[Tensor]) -> float:
     run(*inputs)
-    start, count = time.process_time(), 0
-    while (spent := time.process_time() - start) < _LEAST_SECONDS:
+    start, spent, count = time.process_time(), 0.0, 0
+    while spent < _LEAST_SECONDS:
         run(*inputs)
-        count += 1
+        spent, count = time.process_time() - start, count + 1
     return spent / count
 
 

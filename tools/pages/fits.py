@@ -64,13 +64,15 @@ class _Encoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norms = nn.ModuleList([nn.LayerNorm(256), nn.LayerNorm(256)])
-        self.qkv, self.out = nn.Linear(256, 768), nn.Linear(256, 256)
+        self.qkv = nn.ModuleList([nn.Linear(256, 256) for _ in range(3)])
+        self.out = nn.Linear(256, 256)
         self.mlp = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norms[0](x)).view(-1, 12, 64).transpose(0, 1).chunk(3)
-        mixed = (q @ k.mT / 8).softmax(-1) @ v
-        x = x + self.out(mixed.transpose(0, 1).flatten(1))
+        normed = self.norms[0](x)
+        q, k, v = (layer(normed).view(-1, 4, 64).transpose(0, 1) for layer in self.qkv)
+        mixed = (q @ k.transpose(1, 2) / 8).softmax(-1) @ v
+        x = x + self.out(mixed.transpose(0, 1).reshape(-1, 256))
         result: Tensor = x + self.mlp(self.norms[1](x))
         return result
 
