@@ -14,7 +14,7 @@ from .route import Gradients, Solved, eager
 from .steps import aten, in_float32, in_slabs, rounded, surely_above
 
 _sigmoid = unhooked(aten.sigmoid.default)
-_sigmoid_backward = unhooked(aten.sigmoid_backward.default)
+_sigmoid_backward_into = unhooked(aten.sigmoid_backward.grad_input)
 _log_sigmoid = unhooked(aten.log_sigmoid_forward.default)
 _softplus = unhooked(aten.softplus.default)
 _softplus_backward = unhooked(aten.softplus_backward.default)
@@ -24,16 +24,6 @@ _STRAIGHT = 40
 """Beyond this the bend of softplus is too small for any dtype to show."""
 
 _SUBNORMAL_BELOW = {dtype: math.log(torch.finfo(widened(dtype)).tiny) for dtype in FLOATS}
-
-
-def logistic(x: Tensor) -> Tensor:
-    """aten's `exp(-x)` overflows while the result is still a subnormal number."""
-    value: Tensor = _sigmoid(x)
-    limit = _SUBNORMAL_BELOW[x.dtype]
-    if surely_above(x, limit):
-        return value
-    # A GPU's autocast would widen an `exp` that is not in place.
-    return torch.where(x < limit, x.clone().exp_(), value, out=value)
 
 
 def times_logistic(factor: Tensor, x: Tensor, sign: int = 1, out: Tensor | None = None) -> Tensor:
@@ -51,12 +41,19 @@ def _logistic(semantics: Semantics, x: Tensor) -> Solved:
 
     def from_size(upstream: Tensor, size: Tensor) -> Gradients:
         # The slope is even, and 1 less the sigmoid of a negative number does not cancel.
-        return [_sigmoid_backward(upstream, times_logistic(size.new_ones(()), size, -1, out=size))]
+        lower = times_logistic(size.new_ones(()), size, -1, out=size)
+        return [_sigmoid_backward_into(upstream, lower, grad_input=lower)]
 
-    value = logistic(x)
+    value, limit = _sigmoid(x), _SUBNORMAL_BELOW[x.dtype]
+    is_tame = surely_above(x, limit)
+    if not is_tame:
+        # aten's `exp(-x)` overflows while the result is still a subnormal number. A GPU's autocast
+        # would widen an `exp` that is not in place.
+        torch.where(x < limit, x.clone().exp_(), value, out=value)
+    solved = functools.partial(Solved, value, copies_input=True, has_finite_slopes=is_tame)
     if x.dtype in HALVES:
-        return Solved(value, lambda g, x: in_slabs(from_size, g, x.abs()), copies_input=True)
-    return Solved(value, from_result, (value,), copies_input=True)
+        return solved(lambda upstream, x: in_slabs(from_size, upstream, x.abs()))
+    return solved(from_result, (value,))
 
 
 @eager(logsigmoid)

@@ -15,6 +15,7 @@ from ....refs.compat.tracing import beyond_reverse_mode
 from ....refs.core import Call, Op, elementwise, fast_path, loss, rowwise
 from ....refs.core.promotion import FLOATS
 from ....refs.core.routes import Route
+from ....refs.idioms import zeros
 from ....refs.semantics import Semantics
 from ...compat.kernels import are_plain, bare_apply, without_grad
 from ..route import Traced
@@ -37,6 +38,8 @@ class Solved(NamedTuple):
     """Those of a row."""
     copies_input: bool = False
     """torch does not save this op's first operand, so a program may overwrite it."""
+    has_finite_slopes: bool = False
+    """They are known to be, so strong zeros need not look at the gradient."""
     peaks: Tensor | None = None
     """A few numbers, with +inf among them if that is the maximum of a row."""
     stand_in: Callable[..., Tensor] | None = None
@@ -93,7 +96,10 @@ def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any)
     if solved.copies_input:
         operands = [operands[0].clone(), *operands[1:]]
     blanks = [... if isinstance(x, Tensor) else x for x in args]
-    return _node_of(op)((solved, (op, semantics, blanks, kwargs)), *operands)
+    result = _node_of(op)((solved, (op, semantics, blanks, kwargs)), *operands)
+    if solved.has_finite_slopes:
+        zeros.exempt(result.grad_fn)
+    return result
 
 
 class _Thread(threading.local):

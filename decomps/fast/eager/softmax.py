@@ -65,8 +65,8 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
 
     if not is_half:
         kept = weights_of(x)
-        maxima = kept[1] if len(kept) > 1 else x.new_empty(0)
-        return Solved(kept[0], gradients, kept, dims, peaks=maxima, stand_in=_from_weights)
+        solved = Solved(kept[0], gradients, kept, dims, peaks=kept[-1], stand_in=_from_weights)
+        return solved if len(kept) > 1 else _with_finite_rows(solved)
 
     # The rounded result is too coarse for the gradient.
     def from_input(upstream: Tensor, x: Tensor) -> Gradients:
@@ -80,8 +80,12 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
     if value is None or not is_finite:
         (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
     backward = functools.partial(in_slabs, from_input, dims=dims)
-    peaks = x.new_empty(0) if is_finite else None
-    return Solved(value, backward, dims=dims, copies_input=True, peaks=peaks)
+    solved = Solved(value, backward, dims=dims, copies_input=True)
+    return _with_finite_rows(solved) if is_finite else solved
+
+
+def _with_finite_rows(solved: Solved) -> Solved:
+    return solved._replace(has_finite_slopes=True, peaks=solved.value.new_empty(0))
 
 
 @eager(log_softmax)
