@@ -10,8 +10,9 @@ from ....refs.core.promotion import FLOATS
 from ....refs.ops.angles import acos, acosh, asin, atan2
 from ....refs.semantics import Semantics
 from ...compat.kernels import unhooked
-from .roots import is_real_and_untracked, square_root
+from .roots import square_root
 from .route import Gradients, Solved, as_compiled, eager, left_to_aten
+from .small import is_small
 from .steps import aten, in_slabs, may_read, surely_between, surely_finite, zero_unless_above_
 
 _atan2 = unhooked(aten.atan2.default)
@@ -41,7 +42,6 @@ def _inverse(
 eager(acos)(functools.partial(_inverse, unhooked(aten.acos.default), _of_acos))
 eager(asin)(functools.partial(_inverse, unhooked(aten.asin.default), _of_asin))
 eager(acosh)(functools.partial(_inverse, unhooked(aten.acosh.default), _of_acosh))
-left_to_aten(acos, asin, acosh)(is_real_and_untracked)
 
 
 @eager(atan2)
@@ -58,6 +58,9 @@ def _angle(semantics: Semantics, y: Tensor, x: Tensor) -> Solved | None:
     return Solved(value, lambda *given: in_slabs(gradients, *given))
 
 
-@left_to_aten(atan2)
-def _is_untracked(semantics: Semantics, tracked: bool, y: Tensor, x: Tensor) -> bool:
-    return not tracked and y.dtype == x.dtype and x.dtype in FLOATS
+@left_to_aten(acos, asin, acosh, atan2)
+def _is_untracked(semantics: Semantics, tracked: bool, x: Tensor, *other: Tensor) -> bool:
+    # A small call runs in float64, and must give the same value with no gradient.
+    if tracked or (x.dtype == torch.float32 and is_small((x, *other))):
+        return False
+    return x.dtype in FLOATS and all(y.dtype == x.dtype for y in other)

@@ -42,7 +42,7 @@ def _sqrt(semantics: Semantics, x: Tensor) -> Solved:
 
 
 @left_to_aten(sqrt)
-def is_real_and_untracked(semantics: Semantics, tracked: bool, x: Tensor) -> bool:
+def _is_real_and_untracked(semantics: Semantics, tracked: bool, x: Tensor) -> bool:
     return not tracked and x.dtype in FLOATS + INTEGERS
 
 

@@ -154,7 +154,8 @@ class Eager(Route):
         if op.aten:
             stock = functools.partial(prims.stock, getattr(torch.ops.aten, op.aten[0]))
             if is_atens(op, call.semantics, args):
-                return stock(*args)
+                result: Tensor = stock(*args)
+                return result
             test, widens = small.test_of(op)
             if test is not None and small.is_small(args) and test(*args):
                 return small.by_aten(args, widens, stock)

@@ -74,7 +74,9 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
             return gradients(upstream, *weights_of(x))
         return [_softmax_backward(upstream, _softmax(x, dim, False), dim, x.dtype)]
 
-    value = _softmax(x, dim, False) if may_read(x) and not is_long else None
+    # Over any other dimension than the last, aten rounds a half type twice.
+    is_exact = may_read(x) and not is_long and dim == x.ndim - 1
+    value = _softmax(x, dim, False) if is_exact else None
     largest = math.nan if value is None else value.max().item()
     has_leader, is_finite = not largest < 0.9, largest == largest
     if value is None or not is_finite:
