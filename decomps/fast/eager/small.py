@@ -36,6 +36,9 @@ def is_small(args: Sequence[Any]) -> bool:
             is_fit = x.dtype is torch.float32 or (x.dtype is torch.int64 and x is not args[0])
             if not (is_fit and 0 < x.numel() <= SMALL and x.is_cpu and are_plain(x)):
                 return False
+            # A copy in float64 would lose the gaps and repeats that decide the result's strides.
+            if not x.is_contiguous():
+                return False
     return True
 
 
