@@ -21,9 +21,9 @@ def is_usual(call: Call) -> bool:
 def _kl_div(steps: Steps, call: Call, x: Tensor, target: Tensor, log_target: bool) -> Traced:
     def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor]:
         p = exp(target) if log_target else target
-        slope = p * (target - x + 1) if log_target else log(p) - x + 1
-        unused = any_of(p == 0, upstream == 0)
-        return [where(unused, 0, -upstream * p), where(unused, 0, upstream * slope)]
+        unused, weighted = any_of(p == 0, upstream == 0), upstream * p
+        by_target = weighted * (target - x + 1) if log_target else upstream * (log(p) - x + 1)
+        return [where(unused, 0, -weighted), where(unused, 0, by_target)]
 
     p = exp(target) if log_target else target
     terms = p * (target - x) if log_target else p * log(p) - p * x

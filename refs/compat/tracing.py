@@ -73,6 +73,7 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@uses_private_api
 def require_all(condition: Tensor, message: str) -> None:
     """Raise a RuntimeError unless every element is true, without the host reading the tensor."""
     if not is_transformed():  # it has no batching rule

@@ -63,7 +63,8 @@ def _complex_sigmoid(x: Tensor) -> Tensor:
 
 def has_extreme_beta(call: Call) -> bool:
     beta, smallest = call.arguments["beta"], torch.finfo(widened(call.dtype)).smallest_normal
-    return not (is_symbolic(beta) or smallest <= abs(beta) < inf)
+    # Up to 16 times the smallest number, the result is too large to have a fraction for any input.
+    return not (is_symbolic(beta) or smallest * 16 < abs(beta) < inf)
 
 
 @variant(softplus, when=has_extreme_beta)

@@ -59,6 +59,7 @@ def test_threads_keep_their_own_answers_while_blocks_come_and_go():
     x, count = operand(), 12
     ours = {spec: answers(spec, spec.op, x) for spec in SPECS.values()}
     torchs = {spec: answers(spec, spec.torch_op, x) for spec in IN_TORCH}
+    used = {spec: decomps.use(ops=spec.name)(answers)(spec, spec.torch_op, x) for spec in IN_TORCH}
     start = threading.Barrier(count)
 
     def work(number):
@@ -68,7 +69,7 @@ def test_threads_keep_their_own_answers_while_blocks_come_and_go():
                 assert_all_same(answers(spec, spec.op, x), ours[spec])
             elif number % 3 == 1:
                 with decomps.use(ops=spec.name), decomps.register([spec.name] * has_entry(spec)):
-                    assert_all_same(answers(spec, spec.torch_op, x), ours[spec])
+                    assert_all_same(answers(spec, spec.torch_op, x), used[spec])
             else:
                 assert_all_same(answers(spec, spec.torch_op, x), torchs[spec])
 
@@ -178,15 +179,20 @@ SETTINGS = {
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_global_setting_changes_no_answer(setting, dtype):
-    x = operand(dtype)
-    wanted = {spec: answers(spec, spec.op, x) for spec in SPECS.values()}
-    with SETTINGS[setting]():
-        for spec in SPECS.values():
-            assert_all_same(answers(spec, spec.op, x), wanted[spec])
-            assert call(spec, spec.torch_op or spec.op, x).dtype == dtype
-        with decomps.use(strong_zeros=False):
-            for spec in IN_TORCH:
-                assert_all_same(answers(spec, spec.torch_op, x), wanted[spec])
+    x, under_use = operand(dtype), decomps.use(strong_zeros=False)(answers)
+    for spec in SPECS.values():
+        with SETTINGS[setting]():
+            got = [answers(spec, spec.op, x), under_use(spec, spec.torch_op or spec.op, x)]
+            atens = call(spec, spec.torch_op or spec.op, x).dtype
+        # As in torch, autocast runs a loss in float32.
+        assert atens == dtype or (setting, atens) == ("autocast", torch.float32)
+        given = x.detach().to(atens)
+        wanted = [answers(spec, spec.op, given), under_use(spec, spec.torch_op or spec.op, given)]
+        for ours, (value, gradient) in zip(got, wanted, strict=True):
+            if atens == dtype:
+                assert_all_same(ours, (value, gradient))
+            else:
+                torch.testing.assert_close(ours, (value, gradient.to(dtype)), equal_nan=True)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

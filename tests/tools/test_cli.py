@@ -207,7 +207,7 @@ def test_an_unmet_requirement_fails_every_report(run, folder):
 
 
 def test_every_way_to_pass_is_shown_with_its_count(run, folder):
-    arguments = ["--ops", "maximum", "--dtypes", "float32", "--json", "r.json", "--html", "r.html"]
+    arguments = ["--ops", "entr", "--dtypes", "float32", "--json", "r.json", "--html", "r.html"]
     text = run("check", "--semantics", "aten", *arguments)[1]
     (cell,) = Report.load("r.json").cells
     assert list(cell.judged) == ["value", "gradient", "tangent", "second"]

@@ -128,7 +128,7 @@ def test_a_planted_fault_is_found_with_a_reproducer(kind, monkeypatch):
 
 def test_the_command_fails_and_names_a_case_that_fails_alone(monkeypatch, capsys):
     monkeypatch.setitem(SPECS, "entr", plant("dtype", monkeypatch))
-    assert fuzz.main(["--cases", "105", "--seed", "7"]) == 1
+    assert fuzz.main(["--cases", str(10 * len(SPECS)), "--seed", "7"]) == 1
     report = capsys.readouterr().out.split("\n\n")[0]
     assert fuzz.main(report.splitlines()[0].split()[1:]) == 1
     assert capsys.readouterr().out.startswith(report)
