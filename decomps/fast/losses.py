@@ -21,7 +21,7 @@ def is_usual(call: Call) -> bool:
 def _kl_div(steps: Steps, call: Call, x: Tensor, target: Tensor, log_target: bool) -> Traced:
     def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor]:
         p = exp(target) if log_target else target
-        unused, weighted = any_of(p == 0, upstream == 0), upstream * p
+        unused, weighted = any_of(all_of(p == 0, x == x), upstream == 0), upstream * p
         by_target = weighted * (target - x + 1) if log_target else upstream * (log(p) - x + 1)
         return [where(unused, 0, -weighted), where(unused, 0, by_target)]
 

@@ -69,6 +69,18 @@ def is_absent(p: Tensor, log_q: Tensor, factor: Tensor, call: Call) -> Tensor:
     return all_of(p == 0, wins)
 
 
+def _is_unweighted(call: Call) -> bool:
+    return len(call.operands) == 2 and call.semantics.zero_weight == "wins"
+
+
+@variant(binary_cross_entropy_with_logits, when=_is_unweighted)
+def _with_one_logarithm(input: Tensor, target: Tensor, *weights: None) -> Tensor:
+    """Both outcomes pay one logarithm. Stated once, it cannot cancel in the target's gradient."""
+    negative = input < 0
+    size = where(negative, -input, input)
+    return surprise(where(negative, target, -target + 1), -size) - logsigmoid(size)
+
+
 @variant(kl_div, when=lambda call: call.arguments["log_target"])
 def _kl_div_of_logs(input: Tensor, target: Tensor, log_target: bool, *, call: Call) -> Tensor:
     absent = is_absent(exp(target), input, target - input, call)

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 @pytest.fixture(scope="module", autouse=True)
 def _samples_prepared_once():
     """Many targets here meet the same samples, whose exact answers are slow."""
-    prepare, prepared = OpCheck._samples, {}
+    prepare, prepared = OpCheck.samples, {}
 
     def samples(self, dtype):
         key = self.spec, self.plan.device, self.plan.seed, tuple(self.plan.regions), dtype
@@ -31,7 +31,7 @@ def _samples_prepared_once():
         return prepared[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OpCheck, "_samples", samples)
+        patch.setattr(OpCheck, "samples", samples)
         yield
 
 
