@@ -10,7 +10,7 @@ from primrefs.tools.reports.text import render
 
 pytestmark = pytest.mark.slow
 
-OFF_CPU = {"may_read": lambda x: False, "ZERO_KEEPS_ITS_SIGN": False}
+OFF_CPU = {"may_read": lambda x: False, "ZERO_KEEPS_ITS_SIGN": False, "SMALL": 0}
 
 
 @each_spec

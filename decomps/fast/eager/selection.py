@@ -66,7 +66,7 @@ fast_path(relu, kind="unhooked")(
 
 @eager(relu)
 def _relu(semantics: Semantics, x: Tensor) -> Solved:
-    value = x.masked_fill(x < 0, 0)
+    value = torch.where(x < 0, 0, x)
     return Solved(
         value,
         lambda upstream, value: [where_above(value, 0, upstream)],
