@@ -10,8 +10,10 @@ from bad_habits import PROFILE, target
 
 from primrefs import tools
 from primrefs.decomps import Profile
+from primrefs.tools.checking.targets.loading import load_target
 from primrefs.tools.cli import main
 from primrefs.tools.fitting.fit import Fit, fit
+from primrefs.tools.fitting.timing import slowdown
 from primrefs.tools.fitting.trials import Trial
 from primrefs.tools.pages import fits
 from primrefs.tools.pages.scoreboard import reproduces
@@ -122,6 +124,14 @@ def test_an_entry_that_cannot_be_timed_is_taken_only_at_any_price():
     assert trial.is_decomposed(math.inf)
     assert not trial.is_decomposed(3)
     assert "could not be timed (it crashed)" in trial.reason(3)
+
+
+@pytest.mark.slow
+def test_a_call_that_does_not_run_natively_sets_no_time_to_beat():
+    mock = load_target(target)
+    mock.profile = replace(PROFILE, ops=["logsigmoid"])
+    assert slowdown("logsigmoid", "alone", mock) is None
+    assert "no native time" in Trial("logsigmoid", [ERROR, {}], fitted=[{}, {}]).reason(3)
 
 
 def test_a_backends_words_stay_a_comment():

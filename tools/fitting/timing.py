@@ -40,7 +40,7 @@ class _Behind(nn.Module):
         return self.op(*(next(given) if x is ... else x for x in self.args), **self.kwargs)
 
 
-def slowdown(op: str, setting: str, target: Target) -> float:
+def slowdown(op: str, setting: str, target: Target) -> float | None:
     """The time through the target's profile, over the native time. It runs where the target is."""
     spec, (layer, shape) = SPECS[op], SETTINGS[setting]
     call = _usual_call(spec, fusible=setting != "alone")
@@ -48,18 +48,21 @@ def slowdown(op: str, setting: str, target: Target) -> float:
     return ratio_of_times(_Behind(layer(), spec, call).eval(), inputs, target)
 
 
-def ratio_of_times(model: nn.Module, inputs: Sequence[Tensor], target: Target) -> float:
-    """The median of the ratios of CPU time, in turns that alternate."""
+def ratio_of_times(model: nn.Module, inputs: Sequence[Tensor], target: Target) -> float | None:
+    """The median ratio of CPU time in turns that alternate, or None if nothing runs natively."""
     profile = target.profile
     assert isinstance(target, Exported)
     assert profile is not None
     with torch.no_grad():
-        fitted = target.wrap(model, inputs, "aten")
         try:
             target.profile = replace(profile, ops=())
             native = target.wrap(model, inputs, "aten")
+            native(*inputs)
+        except Exception:
+            return None
         finally:
             target.profile = profile
+        fitted = target.wrap(model, inputs, "aten")
         return statistics.median(
             _seconds(fitted, inputs) / _seconds(native, inputs) for _ in range(_ROUNDS)
         )

@@ -35,7 +35,7 @@ class Trial:
     fitted: list[Faults] | None = None
     """None if the entry was not tried."""
     costs: dict[str, float] = field(default_factory=dict)
-    """The entry's slowdown, by setting."""
+    """The entry's slowdown, in each setting that runs natively."""
     untimed: str | None = None
     """Why the timing failed."""
 
@@ -79,6 +79,8 @@ class Trial:
     def _cost(self) -> str:
         if self.untimed:
             return f"could not be timed ({self.untimed})"
+        if not self.costs:
+            return "has no native time to beat"
         setting = max(self.costs, key=self.costs.__getitem__)
         return f"takes {self.costs[setting]:.1f} times as long {setting}"
 
@@ -118,7 +120,7 @@ def try_op(
             cost = runner.host.perform(functools.partial(slowdown, spec.name, setting))
             if isinstance(cost, Fault):
                 trial.untimed = cost.got
-            else:
+            elif cost is not None:
                 trial.costs[setting] = cost
             if trial.is_too_slow(limit):
                 return trial

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ...decomps import Profile
-from ..checking.running.replies import Fault
 from ..checking.running.runner import Runner
 from ..checking.targets.base import Target
 from ..files import read_text, show, write_whole
@@ -83,7 +82,7 @@ _NETWORKS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
 }
 
 
-def _time_network(name: str, target: Target) -> float:
+def _time_network(name: str, target: Target) -> float | None:
     model, x = _NETWORKS[name]()
     return ratio_of_times(model.eval(), [x], target)
 
@@ -94,8 +93,8 @@ def time_networks(target: str, profile: Profile) -> dict[str, float]:
         runner.follow(profile)
         for name in _NETWORKS:
             ratios[name] = runner.host.perform(functools.partial(_time_network, name))
-            if isinstance(ratios[name], Fault):
-                raise RuntimeError(f"{name} does not run on {target}: {ratios[name].got}")
+            if not isinstance(ratios[name], float):
+                raise RuntimeError(f"{name} does not run on {target}: {ratios[name]}")
     return ratios
 
 
