@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 
 from ...refs.compat.missing_api import private_api, uses_private_api
 from ...refs.compat.nodes import Node
@@ -55,6 +55,31 @@ def wrap_recomputations(
 
     checkpoint._CheckpointFrame.recompute_fn = slot("recompute_fn")
     checkpoint.CheckpointFunction._backward_cls.run_function = slot("run_function")  # type: ignore[attr-defined]
+
+
+@uses_private_api
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+class _IdleMode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def with_dispatch_mode(wanted: bool, function: Function) -> Function:
+    """`function`, which runs under some dispatch mode if `wanted`, and otherwise under none."""
+
+    @uses_private_api
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if has_dispatch_mode() == wanted:
+            return function(*args, **kwargs)
+        with _IdleMode() if wanted else _python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+            return function(*args, **kwargs)
+
+    return call
 
 
 @uses_private_api

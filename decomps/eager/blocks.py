@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 from torch._ops import OpOverload
@@ -102,8 +102,10 @@ class Block:
 
 
 def open_scope(settings: Settings) -> Scope:
+    global _entries
     if settings is not STOCK:
         _follow_programs()
+        _entries += 1
     scope = Scope(settings, first_node=autograd.next_node_number())
     _hooks.acquire(settings.kernels)
     return scope
@@ -156,6 +158,8 @@ def _warn_of_tracing() -> None:
 
 
 _hooks = EagerHooks(_dispatch)
+_entries = 0
+"""How often a `use` block was entered, in any thread."""
 _observers: list[Hook] = []
 _listeners: list[Listener] = []
 
@@ -195,7 +199,7 @@ def _follow_programs() -> None:
     """These wrappers stay, since a graph may outlive its block. Outside one they change nothing."""
     follow_backward_passes()
     routes.finders.append(_route_of_ref)
-    autograd.wrap_recomputations(in_force.get, _replaying)
+    autograd.wrap_recomputations(_first_pass, _replaying)
     autograd.wrap_script_calls(_run_script)
 
 
@@ -204,11 +208,26 @@ def _route_of_ref(op: Op[...]) -> routes.Route | None:
     return EAGER if any(settings.kernels for settings in in_force.get()) else None
 
 
-def _replaying(held: Sequence[Settings] | None, function: Function) -> Function:
+class _FirstPass(NamedTuple):
+    held: Sequence[Settings]
+    had_mode: bool
+    entries: int
+
+
+def _first_pass() -> _FirstPass:
+    return _FirstPass(in_force.get(), autograd.has_dispatch_mode(), _entries)
+
+
+def _replaying(first: _FirstPass | None, function: Function) -> Function:
     """A checkpoint's second forward pass must run in the blocks of its first, and in no other."""
+    held = first.held if first else ()
+    # A dispatch mode turns the fast paths off, and so changes which tensors are saved. The function
+    # may also have entered a block of its own.
+    if first and (held or first.entries != _entries) and not on_fake_tensors():
+        function = autograd.with_dispatch_mode(first.had_mode, function)
     if not held and not in_force.get():
         return function
-    for settings in (*(held or ()), STOCK):
+    for settings in (*held, STOCK):
         function = Block(settings)(function)
     return function
 

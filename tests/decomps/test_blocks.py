@@ -11,7 +11,8 @@ import pytest
 import torch
 from support import gradients, inf, leaf
 from torch.autograd import grad as grad_imported_earlier
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from primrefs import decomps, refs
 from primrefs.decomps.eager import blocks, passes
@@ -229,6 +230,30 @@ def test_a_checkpoint_recomputes_as_it_computed(reentrant, forward_inside, backw
         result.backward()
     assert x.grad.tolist() == pytest.approx([0 if forward_inside else math.nan] * 2, nan_ok=True)
     assert (w.grad.item() == 0) == (forward_inside or backward_inside)
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+@pytest.mark.parametrize("how", ["plain", "selective", "own block"])
+def test_a_checkpoint_with_a_dispatch_mode_over_one_pass(counted, how):
+    def segment(x):
+        return (x**1.7 + 2**x).softmax(0)[0]
+
+    def mode(name):
+        return FlopCounterMode(display=False) if name == counted else contextlib.nullcontext()
+
+    x, options = leaf([0.2, 0.5, 0.8]), {"use_reentrant": False}
+    (wanted,) = torch.autograd.grad(segment(x), x)
+    if how == "selective":
+        options["context_fn"] = lambda: create_selective_checkpoint_contexts([])
+    with decomps.use():
+        pass  # The first block of a process starts to follow checkpoints.
+    function = decomps.use()(segment) if how == "own block" else segment
+    with contextlib.nullcontext() if how == "own block" else decomps.use():
+        with mode("forward"):
+            loss = checkpoint(function, x, **options)
+        with mode("backward"):
+            loss.backward()
+    torch.testing.assert_close(x.grad, wanted)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
