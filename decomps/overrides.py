@@ -89,7 +89,7 @@ def _small_first(op: Op[...], ours: Kernel) -> Kernel:
         return ours
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or not (small.is_small(args) and test(*args)):
+        if kwargs or not (small.is_small(args, widens) and test(*args)):
             return ours(*args, **kwargs)
         return functools.partial(small.by_aten, args, widens)
 

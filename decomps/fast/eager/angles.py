@@ -61,6 +61,6 @@ def _angle(semantics: Semantics, y: Tensor, x: Tensor) -> Solved | None:
 @left_to_aten(acos, asin, acosh, atan2)
 def _is_untracked(semantics: Semantics, tracked: bool, x: Tensor, *other: Tensor) -> bool:
     # A small call runs in float64, and must give the same value with no gradient.
-    if tracked or (x.dtype == torch.float32 and is_small((x, *other))):
+    if tracked or (x.dtype == torch.float32 and is_small((x, *other), widens=True)):
         return False
     return x.dtype in FLOATS and all(y.dtype == x.dtype for y in other)

@@ -74,7 +74,8 @@ def _cross_entropy(
     if isinstance(divisor, Tensor):
         divisor = divisor.masked_fill(divisor == 0, math.inf)
     kept = (rest.new_full((), divisor) if isinstance(divisor, int) else divisor, maximum, rest)
-    return Solved(value.to(x.dtype), backward, (*kept, *rows), copies_input=True, peaks=maximum)
+    copies = [0, 1] if smoothing and target.is_floating_point() else [0]
+    return Solved(value.to(x.dtype), backward, (*kept, *rows), copies=copies, peaks=maximum)
 
 
 @dataclass

@@ -50,7 +50,7 @@ def _logistic(semantics: Semantics, x: Tensor) -> Solved:
         # aten's `exp(-x)` overflows while the result is still a subnormal number. A GPU's autocast
         # would widen an `exp` that is not in place.
         torch.where(x < limit, x.clone().exp_(), value, out=value)
-    solved = functools.partial(Solved, value, copies_input=True, has_finite_slopes=is_tame)
+    solved = functools.partial(Solved, value, copies=[0], has_finite_slopes=is_tame)
     if x.dtype in HALVES:
         return solved(lambda upstream, x: in_slabs(from_size, upstream, x.abs()))
     return solved(from_result, (value,))

@@ -60,8 +60,8 @@ def _kl_div(
         if needs_x:
             by_x = zero_unless_above_(p * -upstream, p, 0)
         if needs_target:
-            slope = (target - x).add_(1).mul_(p) if log_target else p.log().sub_(x).add_(1)
-            by_target = zero_unless_above_(slope.mul_(upstream), p, 0)
+            gap, factor = (target - x, p * upstream) if log_target else (p.log().sub_(x), upstream)
+            by_target = zero_unless_above_(gap.add_(1).mul_(factor), p, 0)
         return by_x, by_target
 
     wide_x, wide = widen(x), widen(target)
@@ -73,7 +73,8 @@ def _kl_div(
         losses = replace_(p.log(), math.nan, math.inf, 0).mul_(p).sub_(p * wide_x)
     if semantics.zero_weight == "wins" and not surely_finite(losses) and x.max().item() < math.inf:
         losses = where_above(p.abs(), 0, losses)
-    return _reduced(losses, gradients, reduction, (target, x))
+    solved = _reduced(losses, gradients, reduction, (target, x))
+    return None if solved is None else solved._replace(copies=[0, 1] if log_target else [0])
 
 
 @eager(binary_cross_entropy_with_logits)

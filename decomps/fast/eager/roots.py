@@ -38,7 +38,7 @@ def _sqrt(semantics: Semantics, x: Tensor) -> Solved:
         (result,) = in_slabs(lambda g, x: [x.rsqrt_().mul_(0.5).mul_(g)], upstream, x)
         return [result if surely_above(x, 0) else zero_unless_above_(result, x.abs(), 0)]
 
-    return Solved(value, from_input, copies_input=True)
+    return Solved(value, from_input, copies=[0])
 
 
 @left_to_aten(sqrt)
@@ -61,4 +61,5 @@ def _length(semantics: Semantics, x: Tensor, y: Tensor) -> Solved | None:
         if semantics.hidden_nan == "nan":
             value.masked_fill_(x.isnan() | y.isnan(), math.nan)
     kept = () if x.dtype in HALVES else (value,)
-    return Solved(value, lambda *given: in_slabs(gradients, *given), kept)
+    constants = [place for place, side in enumerate((x, y)) if not side.requires_grad]
+    return Solved(value, lambda *given: in_slabs(gradients, *given), kept, copies=constants)

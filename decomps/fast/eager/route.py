@@ -36,8 +36,8 @@ class Solved(NamedTuple):
     kept: tuple[Tensor, ...] = ()
     dims: Sequence[int] = ()
     """Those of a row."""
-    copies_input: bool = False
-    """torch does not save this op's first operand, so a program may overwrite it."""
+    copies: Sequence[int] = ()
+    """The places of the operands that torch does not save, and so a program may overwrite."""
     has_finite_slopes: bool = False
     """They are known to be, so strong zeros need not look at the gradient."""
     peaks: Tensor | None = None
@@ -93,13 +93,24 @@ def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any)
     _thread.peaks = solved.peaks
     if not is_tracked(operands):
         return solved.value
-    if solved.copies_input:
-        operands = [operands[0].clone(), *operands[1:]]
+    solved, operands = _safe_to_save(solved, operands)
     blanks = [... if isinstance(x, Tensor) else x for x in args]
     result = _node_of(op)((solved, (op, semantics, blanks, kwargs)), *operands)
     if solved.has_finite_slopes:
         zeros.exempt(result.grad_fn)
     return result
+
+
+def _safe_to_save(solved: Solved, operands: list[Tensor]) -> tuple[Solved, list[Tensor]]:
+    """With copies of what a program may overwrite, and of what autograd refuses to save."""
+    copies = {id(operands[place]): operands[place].clone() for place in solved.copies}
+    for x in (*operands, *solved.kept):
+        if x.is_inference() and id(x) not in copies:
+            copies[id(x)] = x.clone()
+    if not copies:
+        return solved, operands
+    kept = tuple(copies.get(id(x), x) for x in solved.kept)
+    return solved._replace(kept=kept), [copies.get(id(x), x) for x in operands]
 
 
 class _Thread(threading.local):
@@ -157,7 +168,7 @@ class Eager(Route):
                 result: Tensor = stock(*args)
                 return result
             test, widens = small.test_of(op)
-            if test is not None and small.is_small(args) and test(*args):
+            if test is not None and small.is_small(args, widens) and test(*args):
                 return small.by_aten(args, widens, stock)
         return prims.stock(attempt, op, call.semantics, args, {})
 

@@ -18,6 +18,7 @@ from ....refs.ops import angles, clamp, entropy, logistic, logsum, losses, roots
 from ....refs.ops.cross_entropy import cross_entropy
 from ....refs.ops.norm import vector_norm
 from ....refs.ops.power import pow
+from ...compat.autograd import saves_through_hooks
 from ...compat.kernels import are_plain
 from .steps import ZERO_KEEPS_ITS_SIGN, rounded, surely_between
 
@@ -30,7 +31,7 @@ as_it_is = functools.partial(fast_path, kind="small")
 in_float64 = functools.partial(fast_path, kind="small, in float64")
 
 
-def is_small(args: Sequence[Any]) -> bool:
+def is_small(args: Sequence[Any], widens: bool) -> bool:
     for x in args:
         if isinstance(x, Tensor):
             is_fit = x.dtype is torch.float32 or (x.dtype is torch.int64 and x is not args[0])
@@ -39,7 +40,8 @@ def is_small(args: Sequence[Any]) -> bool:
             # A copy in float64 would lose the gaps and repeats that decide the result's strides.
             if not x.is_contiguous():
                 return False
-    return True
+    # A hook that compresses saved tensors would not expect float64.
+    return not (widens and saves_through_hooks())
 
 
 def test_of(op: Op[...]) -> tuple[Callable[..., bool] | None, bool]:

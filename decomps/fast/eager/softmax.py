@@ -82,7 +82,7 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
     if value is None or not is_finite:
         (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
     backward = functools.partial(in_slabs, from_input, dims=dims)
-    solved = Solved(value, backward, dims=dims, copies_input=True)
+    solved = Solved(value, backward, dims=dims, copies=[0])
     return _with_finite_rows(solved) if is_finite else solved
 
 
@@ -115,7 +115,7 @@ def _logs(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solve
     forward = functools.partial(logs_of, semantics, dim, x.dtype)
     value, rest, maximum = in_float32(forward, x.contiguous(), dims=dims)
     if is_half:
-        return Solved(value, backward, (rest, maximum), dims, copies_input=True, peaks=maximum)
+        return Solved(value, backward, (rest, maximum), dims, copies=[0], peaks=maximum)
     kept = value, rest, maximum
     return Solved(value, backward, kept, dims, peaks=maximum, stand_in=_from_logs)
 

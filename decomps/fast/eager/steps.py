@@ -185,6 +185,4 @@ def _slab(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 def _whole(part: Tensor, first: Tensor, dim: int) -> Tensor:
     shape = list(part.shape)
     shape[dim] = first.shape[dim]
-    if first.shape != tuple(shape):
-        return part.new_empty(shape)
-    return first.new_empty(shape) if part.is_contiguous() else torch.empty_like(first)
+    return torch.empty_like(first) if first.shape == tuple(shape) else part.new_empty(shape)
