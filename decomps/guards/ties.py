@@ -55,4 +55,4 @@ class _Guard:
 def _ties(dtype: torch.dtype, input: Tensor, *bounds: Any) -> Tensor:
     x = input.to(dtype)
     ties = (x == promotion.convert(b, dtype, dtype, x.device) for b in bounds if b is not None)
-    return functools.reduce(torch.logical_or, ties)
+    return functools.reduce(torch.bitwise_or, ties)

@@ -237,7 +237,7 @@ def test_a_failed_compile_leaves_no_hook_behind():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match=r"'clump'; choose from clamp, .*softmax"):
+    with pytest.raises(ValueError, match=r"'clump'; choose from .*clamp, .*softmax"):
         decomps.backend(Recorder(), ops=["clump"])
     with pytest.raises(TypeError, match=r"refs\.STABLE, refs\.ATEN"):
         decomps.backend(Recorder(), semantics=True)

@@ -60,9 +60,8 @@ def test_an_edit_to_a_ref_invalidates_the_cache(run, first_run, tmp_path):
     (tmp_path / "primrefs" / "__init__.py").touch()
     with (tmp_path / "primrefs" / "refs" / "ops" / "logsum.py").open("a") as source:
         source.write(
-            "\n_unedited = logsumexp\n"
-            "def logsumexp(*args, **kwargs):\n"
-            "    return _unedited(*args, **kwargs) + 5\n"
+            "\n_unedited = logsumexp.kernel\n"
+            "logsumexp.kernel = lambda *args, **kwargs: _unedited(*args, **kwargs) + 5\n"
         )
     (edited,) = run("aten", PYTHONPATH=str(tmp_path))
     assert (edited["small_term"], edited["hit"]) == ("5.0e+00", False)

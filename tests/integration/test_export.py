@@ -46,10 +46,12 @@ def test_merged_with_torchs_table_and_with_dynamic_shapes():
     inputs = make_inputs(TABLE_CASES)
     dim = Dim.DYNAMIC(max=1000)
     shapes = {name: [[dim] * x.ndim for x in operands] for name, operands in inputs.items()}
+    shapes["cross_entropy"][0][0] = None  # Its labels fix the number of rows.
     program = export(StockProgram(), (inputs,), dynamic_shapes=(shapes,))
     program = program.run_decompositions(merged_table(refs.STABLE))
     assert not our_ops_in(program.graph_module)
     resized = {name: [torch.cat([x, x], -1)[1:] for x in xs] for name, xs in inputs.items()}
+    resized["cross_entropy"] = [torch.cat(inputs["cross_entropy"] * 2, -1)]
     for operands in (inputs, resized):
         assert_matches_the_refs(program, operands, refs.STABLE)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from edge_program import (
     CASES,
+    DEFAULT_CASES,
     Recorder,
     RefProgram,
     Saving,
@@ -195,7 +196,7 @@ def test_a_masked_term_of_a_scan_gets_no_gradient_whatever_arrives():
 
 def test_torchs_own_gradient_formulas_share_no_step_with_a_forward():
     program = Saving(portable(StockProgram(), refs.ATEN))
-    values_and_gradients(program)
+    values_and_gradients(program, DEFAULT_CASES)
     assert program.extra == []
 
 

@@ -27,7 +27,7 @@ assert runs_ours(decomps.table("hardshrink")[kernel]) and kernel not in decomps.
 assert runs_ours(decomps.use()(torch.nn.Hardshrink()))
 portable = decomps.backend(lambda graph, inputs: graph, semantics=refs.STABLE)
 assert runs_ours(torch.compile(torch.nn.Hardshrink(), backend=portable))
-options = {"semantics": "stable", "force_disable_caches": True}
+options = {"semantics": "stable"}
 assert runs_ours(torch.compile(torch.nn.Hardshrink(), backend="primrefs", options=options))
 assert tools.check(ops="hardshrink").passed
 assert "on a corner" in explain("hardshrink")
