@@ -17,6 +17,7 @@ gc.set_threshold(100_000)
 SLOW = (
     # These compile, export or shard.
     "integration/",
+    "decomps/test_tables.py::test_the_refs_compile_whole",
     "decomps/test_tables.py::test_every_ref_traces_under_dynamo",
     "refs/test_gradient_idioms.py::test_under_inductor",
     "refs/test_noise.py::test_tracers",

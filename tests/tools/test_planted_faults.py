@@ -5,9 +5,10 @@ import inspect
 import pytest
 import torch
 from planted_faults import FAULTS
-from support import each_spec
+from support import has_entry
 
 from primrefs import decomps, refs
+from primrefs.opinfos.ops import SPECS
 from primrefs.refs.ops import clamp as clamps
 from primrefs.refs.ops import logsum as logsums
 from primrefs.refs.ops import shifting
@@ -17,6 +18,10 @@ from primrefs.tools.pages.scoreboard import reproduces
 from primrefs.tools.reports.text import render
 
 aten = torch.ops.aten
+
+
+def each(specs):
+    return pytest.mark.parametrize("spec", list(specs), ids=lambda spec: spec.name)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -60,7 +65,7 @@ def test_there_are_many():
     assert len(FAULTS) >= 30
 
 
-@each_spec
+@each(spec for spec in SPECS.values() if spec.torch_op)
 def test_sound_targets_raise_no_alarm(spec):
     in_float64 = {
         overload: lambda *args, op=overload, **kwargs: (
@@ -85,7 +90,7 @@ def _widened(op, args):
     return op(*(x.double() for x in args)).float()
 
 
-@each_spec
+@each(filter(has_entry, SPECS.values()))
 def test_our_aten_table_passes_as_an_outside_target(spec):
     # The lowered pow promises its gradient at ordinary points only.
     target = (
