@@ -51,7 +51,7 @@ def of_rows(gradients: Gradients, upstream: Gradients) -> Gradients | None:
             is_reduced = size.ndim < gradient.ndim
             size = size.unsqueeze(dim) if is_reduced else size.sum(dim, keepdim=True)
         if not is_partial(size):
-            repaired[position] = _without_nan(node, gradient, gradient, size == 0)
+            repaired[position] = _without_nan(node, gradient, gradient, size == 0, all_zero=True)
     return tuple(repaired)
 
 
