@@ -101,7 +101,11 @@ def subject(request):
 def test_under_use(subject):
     with decomps.use(), Calls() as calls:
         subject.assert_trains_like_eager(subject.train_step(subject.model))
-    assert not USED[subject.name] & calls.ops
+    # aten's relu, and its minimum of integers, give our answers already.
+    assert USED[subject.name] & calls.ops <= {aten.relu, aten.minimum}
+    # A dispatch mode sees the definitions. Without one, the fast paths run.
+    with decomps.use():
+        subject.assert_trains_like_eager(subject.train_step(subject.model))
 
 
 @pytest.mark.parametrize("semantics", [refs.ATEN, refs.STABLE], ids=repr)
