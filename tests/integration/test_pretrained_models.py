@@ -101,8 +101,9 @@ def subject(request):
 def test_under_use(subject):
     with decomps.use(), Calls() as calls:
         subject.assert_trains_like_eager(subject.train_step(subject.model))
-    # aten's relu, and its minimum of integers, give our answers already.
-    assert USED[subject.name] & calls.ops <= {aten.relu, aten.minimum}
+    # For T5's relu, its square and its minimum of integers, aten gives our answers already.
+    left_to_aten = {aten.relu, aten.pow, aten.minimum} if "t5" in subject.name else set()
+    assert USED[subject.name] & calls.ops == left_to_aten
     # A dispatch mode sees the definitions. Without one, the fast paths run.
     with decomps.use():
         subject.assert_trains_like_eager(subject.train_step(subject.model))
