@@ -21,7 +21,8 @@ def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
         return _by_lanes(x, dtype, src_dtype)
     lane, count = DTYPE_TO_CPP[dtype], V.kernel._get_num_vectors(dtype)
     vector = f"Vectorized<{lane}>" if count == 1 else f"VectorizedN<{lane}, {count}>"
-    return f"c10::bit_cast<at::vec::{vector}>({x})"
+    # Before C++20, which torch 2.11 does not ask for, `c10::bit_cast` refuses a vector.
+    return f"[&]{{ at::vec::{vector} to; std::memcpy((void*)&to, &{x}, sizeof to); return to; }}()"
 
 
 def compile_with_vector_bitcasts(*args: Any, **kwargs: Any) -> Any:

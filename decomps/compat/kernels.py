@@ -55,6 +55,8 @@ def unhooked(op: OpOverload) -> Callable[..., Any]:
 def _entrance(op: OpOverload) -> tuple[Callable[..., Any], Any, Any]:
     keys = torch._C.DispatchKey
     beneath = torch._C._dispatch_keyset_full_after(keys.ADInplaceOrView).remove(keys.BackendSelect)
+    # In torch 2.11 a fake tensor's kernel asserts unless the call has passed this key.
+    beneath = beneath.add(keys.PythonTLSSnapshot)
     return op._handle.redispatch_boxed, torch._C.DispatchKeySet(keys.CPU), beneath
 
 

@@ -52,7 +52,7 @@ def test_the_written_out_exponential():
 def test_inductor_casts_a_vectors_bits_in_one_step():
     with torch._inductor.config.patch(force_disable_caches=True):
         _, (code,) = run_and_get_code(on_inductor(torch.sigmoid), torch.randn(64))
-    assert "at::vec" not in code or ("bit_cast<at::vec" in code and "tmpbuf" not in code)
+    assert "at::vec" not in code or ("std::memcpy((void*)&to" in code and "tmpbuf" not in code)
 
 
 @pytest.mark.parametrize("semantics", [refs.STABLE, refs.ATEN], ids=repr)
