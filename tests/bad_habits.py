@@ -38,11 +38,12 @@ HABITS = {
     aten.amax: lambda x, *args: aten.amax(x.nan_to_num(-LARGEST, math.inf), *args),
     aten.constant_pad_nd: _pad,
     aten._to_copy: _to_copy,
+    aten.where: lambda met, a, b: aten.where(met, a + 0, b),
     aten.relu: lambda x: x.where(x >= 0, 0),
     aten.log_sigmoid_forward: _no_kernel,
 }
 
-UNTRUSTED = ["gt", "ge", "neg", "exp", "log", "sqrt", "amax", "constant_pad_nd"]
+UNTRUSTED = ["where", "gt", "ge", "neg", "exp", "log", "sqrt", "amax", "constant_pad_nd"]
 PROFILE = decomps.Profile(
     gradients=False, strides=False, float64=False, log1p=False, untrusted=UNTRUSTED
 )
@@ -54,7 +55,7 @@ class Habits(TorchDispatchMode):
         self.habits = habits
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        is_float = args and torch.is_tensor(args[0]) and args[0].is_floating_point()
+        is_float = any(torch.is_tensor(x) and x.is_floating_point() for x in args)
         kernel = self.habits.get(op.overloadpacket, op) if is_float else op
         return kernel(*args, **(kwargs or {}))
 

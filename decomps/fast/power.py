@@ -81,12 +81,22 @@ def _in_primitives(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Tensor:
     if call.dtype == torch.float64:
         with prims.lowered({"pow": lowered_pow}):
             return pow(x, y, call=call)
+    base, literal = prims.abs(x), call.literal("exponent")
+    if literal is not None and not math.isfinite(literal.real):
+        return _limit(x, literal.real)
     # exp and log find every limit but those of 0 * inf.
-    base = prims.abs(x)
-    general = lowered_pow(base, y, call.literal("exponent"), call.dtype, steps.has_float64)
+    general = lowered_pow(base, y, literal, call.dtype, steps.has_float64)
     magnitude = where(any_of(y == 0, base == 1), 1, general)
     signed = where(all_of(signbit(x), is_odd(y)), -magnitude, magnitude)
     return where(is_undefined(x, y), math.nan, signed)
+
+
+def _limit(x: Tensor, exponent: float) -> Tensor:
+    """For an exponent that is not finite. IREE folds the `exp` of such a constant to garbage."""
+    if math.isnan(exponent):
+        return where(x == 1, x, math.nan)
+    base, below, above = prims.abs(x), 0.5**exponent, 2.0**exponent
+    return where(base < 1, below, where(base > 1, above, base))
 
 
 def general_gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """Stand-ins for the primitives that a backend gets wrong. Each sees real floats alone.
 
 A stand-in calls the backend's own kernel for ordinary numbers, and selects the rest by `where`.
-It may rely on those that are listed before it in `MENDS`, and on `==` and `!=`.
+It may rely on those that are listed before it in `MENDS`, on `==` and `!=`, and on `where` for
+all but the sign of a zero.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...refs import prims
 from ...refs.core.promotion import scalar_like
@@ -21,6 +23,25 @@ from ...refs.prims import all_of, any_of, constant, isnan, where
 Mend = Callable[..., Tensor]
 
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+_ordinary_constants = WeakTensorKeyDictionary()
+"""Those that an entry has made from a number other than 0."""
+
+
+def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """For a kernel that turns a -0 in its first branch into +0. Each operand comes second once."""
+    if chosen in _ordinary_constants:
+        return torch.where(condition, chosen, other)
+    one = constant(1, chosen)
+    # An optimizer takes a negation out of a condition by swapping the branches.
+    flags = torch.where(condition, one, constant(0, one))
+    return torch.where(flags == 0, one, chosen) * torch.where(flags == 1, one, other)
+
+
+def _with_float(name: str) -> Mend:
+    """A comparison with no whole number in it. IREE misfolds `2.0 < 0`, but not `2.0 < 0.0`."""
+    return lambda a, b: getattr(operator, name)(a, float(b) if type(b) is int else b)
 
 
 def _ordered(name: str) -> Mend:
@@ -91,6 +112,7 @@ def _pad(x: Tensor, widths: Sequence[int], value: float) -> Tensor:
 
 
 MENDS: dict[str, Mend] = {
+    "where": _where,
     **{name: _ordered(name) for name in _MIRRORS},
     "neg": _neg,
     "exp": _exp,
@@ -105,7 +127,8 @@ MENDS: dict[str, Mend] = {
 def mends_for(untrusted: Sequence[str]) -> dict[str, Mend]:
     mends = {name: mend for name, mend in MENDS.items() if name in untrusted}
     mirrored = [name for name in mends if name in _MIRRORS and _MIRRORS[name] not in mends]
-    return mends | {name: _mirrored(name) for name in mirrored}
+    trusted = {name: _with_float(name) for name in _MIRRORS if name not in mends}
+    return trusted | mends | {name: _mirrored(name) for name in mirrored}
 
 
 def unfolded_sub(x: Tensor, y: Any) -> Tensor:
@@ -133,8 +156,11 @@ class Mending(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", "").strip("_"), kwargs or {}
-        if name not in self._mends or not args[0].is_floating_point():
-            return function(*args, **kwargs)
+        if name not in self._mends or not args[name == "where"].is_floating_point():
+            result = function(*args, **kwargs)
+            if function is torch.full and type(args[1]) in (int, float) and args[1] != 0:
+                _ordinary_constants[result] = True
+            return result
         earlier = list(self._mends)[: list(self._mends).index(name)]
         with Mending({key: self._mends[key] for key in earlier}):
             return self._mends[name](*args, **kwargs)

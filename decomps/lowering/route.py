@@ -61,5 +61,5 @@ class Fitted(Route):
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        with super().taken(), Mending(self.mends) if self.mends else contextlib.nullcontext():
+        with super().taken(), Mending(self.mends):
             yield

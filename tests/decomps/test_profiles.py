@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from bad_habits import HABITS, PROFILE, UNTRUSTED, with_habits
+from edge_program import ON_2_11
 from support import assert_same, inf, leaf, nan
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -51,7 +52,7 @@ def test_a_file_gives_the_profile_that_is_built_by_hand(tmp_path, saved):
     [
         ("gradients", "gradient", r":2: unknown key 'gradient'; choose from version, gradients, "),
         ("false", '"no"', r":2: gradients must be true or false, not 'no'"),
-        ('["exp"]', '["epx"]', r":3: unknown primitive 'epx'; choose from lt, .*exp"),
+        ('["exp"]', '["epx"]', r":3: unknown primitive 'epx'; choose from where, lt, .*exp"),
         ('["exp"]', '"exp"', r":3: untrusted must be a list of names"),
         ('"clamp"', '"clmap"', r":6: unknown op 'clmap'; choose from .*clamp"),
         ('"clamp"', '"acos"', r":6: unknown op 'acos'"),
@@ -111,6 +112,19 @@ def mixture(x):
 def test_graphs_for_inference_are_lean(profile):
     assert packets(lambda x: x.clamp(-1, 1), profile).total() <= 6
     assert packets(lambda x: x.softmax(1), profile)[aten.exp] == 1
+
+
+@pytest.mark.parametrize("exponent", [inf, -inf, nan])
+def test_an_exponent_that_is_not_finite_needs_no_exp(exponent):
+    x = torch.tensor([-inf, -2, -1, -0.5, -0.0, 0, 0.5, 1, 2, inf, nan])
+    assert_same(decomps.table(profile=LEAN)[aten.pow.Tensor_Scalar](x, exponent), x**exponent)
+    assert aten.exp not in packets(lambda x: x**exponent, LEAN)
+
+
+def test_a_float_is_ordered_against_no_whole_number():
+    orderings = {aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar}
+    nodes = [node for node in traced(lambda x: 1.5**x, LEAN) if node.target in orderings]
+    assert {type(node.args[1]) for node in nodes} == {float}
 
 
 def test_an_empty_result_comes_from_no_kernel():
@@ -211,6 +225,7 @@ def test_make_fx_reaches_in_place_and_out_forms_once_they_are_functionalized():
     assert not functional.keys() & {aten.clamp_, aten.clamp, aten.sigmoid}
 
 
+@pytest.mark.xfail(ON_2_11, reason="make_fx cannot record a generator.", raises=NotImplementedError)
 def test_noise_from_a_generator_draws_by_that_overload_of_rand():
     nodes = traced(lambda x: aten.exponential(x, generator=torch.Generator()), None)
     assert aten.rand.generator in {node.target for node in nodes}

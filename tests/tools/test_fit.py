@@ -8,10 +8,11 @@ import pytest
 import torch
 from bad_habits import PROFILE, target
 
-from primrefs import tools
+from primrefs import refs, tools
 from primrefs.decomps import Profile
 from primrefs.tools.checking.targets.loading import load_target
 from primrefs.tools.cli import main
+from primrefs.tools.fitting import trials
 from primrefs.tools.fitting.fit import Fit, fit
 from primrefs.tools.fitting.timing import slowdown
 from primrefs.tools.fitting.trials import Trial
@@ -40,6 +41,11 @@ def test_a_profile_accepts_flushed_subnormals(overload):
     table = {overload: lambda *args: flushed(overload(*map(flushed, args)))}
     assert found(table, overload.overloadpacket.__name__, NEAR_ZERO)
     assert not found(table, overload.overloadpacket.__name__, NEAR_ZERO, subnormals=False)
+
+
+def test_a_flushed_operand_may_give_the_refs_answer_where_atens_differs():
+    table = {aten.pow.Tensor_Scalar: lambda x, y: flushed(refs.pow(flushed(x), y))}
+    assert not found(table, "pow", NEAR_ZERO, subnormals=False)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +102,27 @@ def test_a_fit_finds_the_habits_and_what_is_worth_decomposing(tmp_path):
     assert result.summary().endswith("and 0 with the profile")
     (tmp_path / "mock.toml").write_text(result.to_toml())
     assert Profile.load(tmp_path / "mock.toml") == result.profile
+
+
+STALLS = """
+import time
+from primrefs import tools
+
+@tools.exported
+def target(program):
+    if any(x.ndim == 0 for x in program.example_inputs[0]) and "softmax" in str(program.graph):
+        time.sleep(600)
+    return program.module()
+"""
+
+
+@pytest.mark.slow
+def test_a_compiler_that_stalls_on_an_odd_shape_costs_one_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "_LEAST_PATIENCE", 5)
+    (tmp_path / "stalls.py").write_text(STALLS)
+    (trial,) = fit(f"{tmp_path}/stalls.py:target", ["softmax"], max_slowdown=math.inf).trials
+    assert [list(faults) for faults in trial.native if faults] == [["timeout"]]
+    assert not any(trial.fitted)
 
 
 NAN, OFF, ERROR = {"nan-inf": "a NaN"}, {"value": "a bit off"}, {"error": "an error"}

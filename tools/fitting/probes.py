@@ -37,6 +37,10 @@ def _compare(name: str, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(getattr(operator, name)(a, b), torch.full((), 1.0), torch.full((), 0.0))
 
 
+def _select(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(b == 1, a, b)
+
+
 def _amax(repeats: int, a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([a, b] * repeats, 1).amax(1)
 
@@ -55,6 +59,7 @@ PROBES = (
     Probe("subnormals", "{} * {}", operator.mul, [(2**-130, 1), (2**-100, 2**-30)]),
     Probe("subnormals", "exp({})", torch.exp, [(-88,)]),
     Probe("reassociates", "{0} - (({0} + 1) - 1)", lambda x: x - ((x + 1) - 1), [(1e-8,)]),
+    Probe("where", "where(true, {}, {})", _select, [(-0.0, 1), (nan, 1), (inf, 1)]),
     *(
         Probe(name, f"{{}} {sign} {{}}", functools.partial(_compare, name), _PAIRS)
         for name, sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="))

@@ -1,11 +1,13 @@
 """One op on one backend: its samples natively and through its entry, and the choice."""
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from ...decomps import Profile
 from ...opinfos.spec import OpSpec
@@ -21,6 +23,9 @@ from .timing import SETTINGS, slowdown
 
 Faults = dict[str, str]
 """What is wrong with one sample: an example of each kind of finding."""
+
+_LEAST_PATIENCE = 20
+"""In seconds."""
 
 _NO_RESULT = frozenset({"error", "crash", "timeout"})
 _GRAVITY = (_NO_RESULT, {"nan-inf"})
@@ -134,21 +139,23 @@ def _runs(samples: Sequence[Prepared], found: Sequence[Faults]) -> bool:
 
 
 def _replies(check: OpCheck, requests: Sequence[Request]) -> list[Reply]:
-    """A batch that dies is run sample by sample, so the likely causes get one of their own."""
-    check.runner.deaths = 0
+    """A batch that dies is run sample by sample, so the likely causes come apart, and last."""
     replies: dict[int, Reply] = {}
-    for odd in (False, True):
-        numbers = [n for n, request in enumerate(requests) if _has_odd_shape(request) == odd]
-        batch = [requests[n] for n in numbers]
-        replies.update(
-            zip(numbers, replies_to(check.runner, check.spec, batch, "aten"), strict=True)
-        )
+
+    def run(numbers: Sequence[int]) -> None:
+        check.runner.deaths = 0
+        found = replies_to(check.runner, check.spec, [requests[n] for n in numbers], "aten")
+        replies.update(zip(numbers, found, strict=True))
+
+    firsts = [next(x for x in r.call.args if isinstance(x, Tensor)) for r in requests]
+    start = time.monotonic()
+    run([n for n, x in enumerate(firsts) if x.ndim and x.numel()])
+    # These few cannot take much longer than all the others did, unless the compiler has stalled.
+    with check.runner.waiting_at_most(_LEAST_PATIENCE + 2 * (time.monotonic() - start)):
+        run([n for n, x in enumerate(firsts) if not x.numel()])
+        for number in (n for n, x in enumerate(firsts) if not x.ndim):
+            run([number])
     return [replies[number] for number in range(len(requests))]
-
-
-def _has_odd_shape(request: Request) -> bool:
-    first = next(x for x in request.call.args if isinstance(x, torch.Tensor))
-    return first.ndim == 0 or first.numel() == 0
 
 
 def _faults(check: OpCheck, dtype: torch.dtype, samples: Sequence[Prepared]) -> list[Faults]:

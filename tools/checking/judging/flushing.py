@@ -28,17 +28,20 @@ def explained_by_flushing(
     exact = expected.value.to(expected.dtype)
     explained = (got == 0) & _is_subnormal(exact)
 
-    def answer(request: Request) -> Tensor:
+    def answer(op: Callable[..., Any], request: Request) -> Tensor:
         depth = Depth.VALUE if quantity == VALUE else Depth.GRADIENT
-        return evaluate(spec.torch_op or spec.op, request, depth).results.get(quantity, exact).cpu()
+        return evaluate(op, request, depth).results.get(quantity, exact).cpu()
 
-    plain, selects = answer(request), not spec.bounds.value
-    for other in map(answer, _with_flushed_operands(request, expected.dtype)):
-        changed = ~identical(other, plain, signed_zeros=True)
-        explained |= changed & (alike(got, other) | ((got == 0) & _is_subnormal(other)))
-        if selects:
-            # A comparison takes a subnormal for 0, but what it selects is copied whole.
-            explained |= (widest(other) == 0) & _is_subnormal_operand(got, request, exact.dtype)
+    # aten and the ref can differ at a zero, as in the sign of `pow(-0., 0.5)`.
+    for op in filter(None, (spec.torch_op, spec.op)):
+        plain, selects = answer(op, request), not spec.bounds.value
+        for flushed in _with_flushed_operands(request, expected.dtype):
+            other = answer(op, flushed)
+            changed = ~identical(other, plain, signed_zeros=True)
+            explained |= changed & (alike(got, other) | ((got == 0) & _is_subnormal(other)))
+            if selects:
+                # A comparison takes a subnormal for 0, but what it selects is copied whole.
+                explained |= (widest(other) == 0) & _is_subnormal_operand(got, request, exact.dtype)
     return explained
 
 

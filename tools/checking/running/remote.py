@@ -29,7 +29,7 @@ main(int(descriptor))
 
 class RemoteHost:
     def __init__(self, target: str, timeout: float) -> None:
-        self._target, self._timeout = target, timeout
+        self._target, self.timeout = target, timeout
         self._supervisor: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._is_loaded = False
         self._profile: Profile | None = None
@@ -84,11 +84,11 @@ class RemoteHost:
                 return Fault("crash", str(error))
             if isinstance(loaded, Fault):
                 return loaded
-        return self._exchange(self._timeout, method, arguments)
+        return self._exchange(self.timeout, method, arguments)
 
     def _load(self) -> Any:
         self._is_loaded = True
-        seconds = max(self._timeout, _LEAST_SECONDS_TO_LOAD)
+        seconds = max(self.timeout, _LEAST_SECONDS_TO_LOAD)
         return self._exchange(seconds, "load", [self._target, self._profile])
 
     def _exchange(self, seconds: float, method: str, arguments: Sequence[Any]) -> Any:

@@ -45,6 +45,18 @@ class Runner:
         if profile and not profile.gradients:
             self.traits = replace(self.traits, promises_derivatives=False)
 
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        """A shorter timeout. A target in this process has none."""
+        if isinstance(self.host, Host):
+            yield
+            return
+        usual, self.host.timeout = self.host.timeout, min(self.host.timeout, seconds)
+        try:
+            yield
+        finally:
+            self.host.timeout = usual
+
     def _remote_host(self) -> RemoteHost | None:
         if not self.is_portable or not hasattr(os, "fork"):
             return None
