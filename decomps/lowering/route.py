@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from ...refs.compat.tracing import known
@@ -52,12 +51,10 @@ class Fitted(Route):
             return definition(*args)
         steps = Steps if self.profile.float64 else _WithoutFloat64
         value: Tensor = path(steps(call.dtype, operands[0].device), call, *args)[0]
-        # Some runtimes abort in a kernel that is given no elements.
-        return (
-            torch.full(value.shape, 0, dtype=value.dtype, device=value.device)
-            if known(value.numel() == 0)
-            else value
-        )
+        # ExecuTorch aborts in a reduction over no rows, and OpenVINO drops an unused input.
+        if "dim" in call.arguments and known(value.numel() == 0):
+            return operands[0].view(value.shape).clone()
+        return value
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:

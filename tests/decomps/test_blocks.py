@@ -258,10 +258,8 @@ def test_a_checkpoint_with_a_dispatch_mode_over_one_pass(counted, how):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_left_out_from_its_first_call():
-    @torch.jit.script
-    def scripted(x):
-        return (x * 2).softmax(0) * 3
-
+    # torch 2.16 has no `torch.jit.script`.
+    scripted = torch.jit.CompilationUnit("def f(x):\n    return (x * 2).softmax(0) * 3\n").f
     x = leaf([-inf, -inf])
     with decomps.use(), pytest.warns(UserWarning, match="does not reach TorchScript"):
         assert all(scripted(x).isnan().all() for _ in range(4))

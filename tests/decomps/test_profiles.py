@@ -127,9 +127,13 @@ def test_a_float_is_ordered_against_no_whole_number():
     assert {type(node.args[1]) for node in nodes} == {float}
 
 
-def test_an_empty_result_comes_from_no_kernel():
-    *_, last = traced(lambda x: x[:0].softmax(1), LEAN)
-    assert (last.target, last.all_input_nodes) == (aten.full.default, [])
+@pytest.mark.parametrize("op", [torch.softmax, torch.logsumexp])
+def test_an_empty_result_comes_from_the_input_by_no_kernel(op):
+    node, path = traced(lambda x: op(x[:0], 1), LEAN)[-1], set()
+    while node.op != "placeholder":
+        path.add(node.target.overloadpacket)
+        (node,) = node.all_input_nodes
+    assert path <= {aten.slice, aten.view, aten.clone, aten.squeeze}
 
 
 def test_the_default_profile_changes_no_graph():

@@ -127,7 +127,7 @@ def test_a_new_thread_is_followed_and_an_older_one_is_named():
 def test_a_forked_script_function_is_not_missed():
     unit = torch.jit.CompilationUnit(
         "def half(x):\n    return x.clamp(0, 1).log().sum()\n"
-        "def whole(x):\n    return torch.jit.wait(torch.jit.fork(half, x))\n"
+        "def whole(x):\n    return torch.jit._wait(torch.jit._fork(half, x))\n"
     )
     report = watched(unit.whole, leaf([0, 1]))
     assert [birth.op for birth in report.births] == ["log"]
