@@ -1,12 +1,12 @@
 """A free reinterpretation of a vector's bits, in Inductor's C++. Importing this loads Inductor."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._inductor.codegen.cpp import CppVecOverrides
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
-from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.virtualized import V
 
 from ...refs.compat.missing_api import uses_private_api
@@ -25,11 +25,7 @@ def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
     return f"[&]{{ at::vec::{vector} to; std::memcpy((void*)&to, &{x}, sizeof to); return to; }}()"
 
 
-def compile_with_vector_bitcasts(*args: Any, **kwargs: Any) -> Any:
-    """Inductor's own step for one graph, with the same results.
-
-    Inductor casts bits in a loop over the lanes. With more than 8 of them, that goes through
-    memory and costs more than our inline `exp` saves.
-    """
-    with mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(to_dtype_bitcast)):
-        return compile_fx_inner(*args, **kwargs)
+def vector_bitcasts() -> AbstractContextManager[Any]:
+    """Inductor casts bits in a loop over the lanes. With more than 8 of them, that goes through
+    memory and costs more than our inline `exp` saves."""
+    return mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(to_dtype_bitcast))

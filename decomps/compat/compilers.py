@@ -11,15 +11,13 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ...refs.compat.missing_api import private_api, uses_private_api
-from ...refs.compat.tracing import backend_name, known
+from ...refs.compat.tracing import backend_name
 from ...refs.core.op import run_whole
-from ...refs.idioms import repairs
-from .graphs import realized
+from .long_expressions import cut_long_expressions
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Table = Mapping[OpOverload, Callable[..., Any]]
 
-_FILL = torch.ops.aten.masked_fill.Scalar
 _SALTS = "unsafe_marked_cacheable_functions"
 
 _IEEE_ON_GPUS = {"eager_numerics.disable_ftz": True, "eager_numerics.division_rounding": True}
@@ -94,23 +92,6 @@ class _KeyedTable(dict[Any, Callable[..., Any]]):
         return str, (self.fingerprint,)
 
 
-def _realizing_repairs(fill: Callable[..., Any]) -> Callable[..., Any]:
-    """A strong zero uses its upstream twice, and Inductor walks an expression once for each use.
-
-    Along a chain of ops that takes exponential time. Realized steps still fuse into one loop.
-    """
-
-    def decomposition(x: torch.Tensor, mask: torch.Tensor, value: Any) -> Any:
-        result = fill(x, mask, value)
-        if value is not repairs.ZERO or not x.is_floating_point():
-            return result
-        if known(result.numel() == 1):  # Inductor realizes no single element.
-            return realized(result.view(1).repeat(2))[0].view(result.shape)
-        return realized(result)
-
-    return decomposition
-
-
 @uses_private_api
 def run_inductor(
     graph: GraphModule,
@@ -120,22 +101,26 @@ def run_inductor(
     mode: str | None,
     options: dict[str, Any],
 ) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
 
-    from .bitcasts import compile_with_vector_bitcasts
+    from .bitcasts import vector_bitcasts
+    from .exact_triton import exact_triton
     from .partitioner import Partitioner
-    from .signed_zeros import triton_keeping_signs
 
     settings = _IEEE_ON_GPUS | torch._TorchCompileInductorWrapper(mode, options, None).config
     # Inductor's table depends on its settings, and a table given to it replaces its own.
     with torch._inductor.config.patch(settings):
         merged = _KeyedTable({**select_decomp_table(), **table})
         partitioner = Partitioner(torch._inductor.config.custom_partitioner_fn)
-    merged[_FILL] = _realizing_repairs(merged[_FILL])
     merged.fingerprint = fingerprint
     settings = _with_salt({**settings, "custom_partitioner_fn": partitioner}, fingerprint)
-    compile_one = triton_keeping_signs()(compile_with_vector_bitcasts)
+
+    def compile_one(part: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        cut_long_expressions(part)
+        with exact_triton(), vector_bitcasts():
+            return compile_fx_inner(part, *args, **kwargs)
+
     return compile_fx(graph, inputs, compile_one, config_patches=settings, decompositions=merged)
 
 

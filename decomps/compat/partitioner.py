@@ -4,17 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from ...refs.compat.tracing import known
+
+aten = torch.ops.aten
+
+_IN_BACKWARD = "must_be_in_backward"
+_CHEAP = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor)
+
 
 @dataclass(frozen=True)
 class Partitioner(CustomPartitionerFn):
-    """Takes the tag of `in_backward_graph` off the forward's nodes, and then splits as usual.
+    """Prepares the nodes of `in_backward_graph`, and then splits as usual.
 
-    When Inductor folds a backward's `x * 1` or `x - 0` into `x`, it hands `x` that tag too.
+    When Inductor folds a backward's `x * 1` or `x - 0` into `x`, it hands `x` their tag too. So
+    that tag comes off the forward's nodes.
     """
 
     chosen: CustomPartitionerFn | None
@@ -29,9 +39,43 @@ class Partitioner(CustomPartitionerFn):
             tag = node.meta.get("partitioner_tag")
             if node in forward or node.op == "placeholder" or tag == "must_be_in_forward":
                 forward.update(node.all_input_nodes)
-                if tag == "must_be_in_backward":
+                if tag == _IN_BACKWARD:
                     node.meta["partitioner_tag"] = "is_forward"
+        for node in [*gm.graph.nodes]:
+            if node in forward and _is_outer(node):
+                _repeat_in_backward(node)
         return (self.chosen or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
 
     def uuid(self) -> Any:
         return self.chosen.uuid() if self.chosen else "primrefs"
+
+
+def _is_outer(node: Node) -> bool:
+    """Whether it is a cheap step that broadcasts two small operands, as `a[:, None] + b` does."""
+    if node.target not in _CHEAP or len(node.all_input_nodes) != 2:
+        return False
+    result, *operands = (x.meta.get("val") for x in (node, *node.all_input_nodes))
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (result, *operands)):
+        return False
+    return all(known(x.numel() * 8 <= result.numel()) for x in operands)
+
+
+def _repeat_in_backward(node: Node) -> None:
+    """Give our backward passes their own copy. The partitioner would save it at full size."""
+    graph, small = node.graph, node.all_input_nodes[0]
+    users = [user for user in node.users if user.meta.get("partitioner_tag") == _IN_BACKWARD]
+    if not users:
+        return
+
+    def copy(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+        made = graph.call_function(target, args, kwargs)
+        made.meta = {**like.meta, "partitioner_tag": _IN_BACKWARD}
+        return made
+
+    with graph.inserting_before(min(users)):
+        # Without the two negations, the copy would be merged with the original again.
+        afresh = copy(small, aten.neg.default, copy(small, aten.neg.default, small))
+        repeated = copy(node, node.target, *node.args, **node.kwargs)
+    repeated.replace_input_with(small, afresh)
+    for user in users:
+        user.replace_input_with(node, repeated)

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from ..choices import Choice, choose, semantics_named
 from ..compat.compilers import inductor_option_names, run_inductor
 from .plan import Plan
+from .scan_kernels import define_kernels
 from .tuning import InductorSteps
 
 
@@ -43,6 +44,7 @@ def compile_chosen(
     mode: str | None,
     options: dict[str, Any],
 ) -> Any:
+    define_kernels()
     plan = Plan.of(choice, InductorSteps)
     with plan.tracing(graph):
         return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)

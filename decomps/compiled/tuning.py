@@ -8,10 +8,13 @@ from torch import Tensor
 
 from ...refs import prims
 from ...refs.compat.tracing import is_symbolic, known
+from ...refs.core.promotion import HALVES
 from ...refs.prims import cast
 from ..compat.graphs import realized
+from ..fast.eager.steps import ZERO_KEEPS_ITS_SIGN
 from ..fast.steps import Steps
 from .exponentials import exp_by_bits
+from .scan_kernels import BY_KERNEL
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -22,7 +25,7 @@ _SHORT_CHAIN = 8
 class InductorSteps(Steps):
     """On CPU Inductor's `exp` is a library call for each vector. Saving it pays for our guards."""
 
-    kinds = ("inductor", "compiled")
+    kinds = (BY_KERNEL, "inductor", "compiled")
 
     @property
     def _on_cpu(self) -> bool:
@@ -32,7 +35,13 @@ class InductorSteps(Steps):
         return exp_by_bits(x) if self._on_cpu and x.dtype == torch.float32 else prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:
-        return torch.exp2(x)
+        # A half type does not show the rounding of the product.
+        is_coarse = self._on_cpu and self.dtype in HALVES
+        return self.exp(x * math.log(2)) if is_coarse else torch.exp2(x)
+
+    def relu(self, x: Tensor) -> Tensor:
+        is_exact = self._on_cpu and ZERO_KEEPS_ITS_SIGN
+        return prims.stock(torch.relu, x) if is_exact else super().relu(x)
 
     def stored(self, x: Tensor) -> Tensor:
         # torch 2.11 cannot order symbolic strides. There Inductor decides for itself.

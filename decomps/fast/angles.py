@@ -8,7 +8,7 @@ from ...refs.ops.angles import acos, acosh, asin, atan2
 from ...refs.ops.guarding import larger_size
 from ...refs.prims import all_of, any_of, isinf, sqrt, where
 from .roots import scales_for
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -22,12 +22,12 @@ def _cosine(sine: Tensor) -> Tensor:
 
 @compiled(acos)
 def _acos(steps: Steps, call: Call, x: Tensor) -> Traced:
-    return Traced(prims.acos(x), lambda upstream, x: [_over(-upstream, _cosine(x))])
+    return KeepingZeros(prims.acos(x), lambda upstream, x: [_over(-upstream, _cosine(x))])
 
 
 @compiled(asin)
 def _asin(steps: Steps, call: Call, x: Tensor) -> Traced:
-    return Traced(prims.asin(x), lambda upstream, x: [_over(upstream, _cosine(x))])
+    return KeepingZeros(prims.asin(x), lambda upstream, x: [_over(upstream, _cosine(x))])
 
 
 @compiled(acosh)
@@ -38,7 +38,7 @@ def _acosh(steps: Steps, call: Call, x: Tensor) -> Traced:
     # Inductor's vector kernel overflows in x * x, so a huge x goes by half its angle.
     huge = x > 2.0**60
     angle = prims.acosh(where(huge, sqrt(x * 0.5), x))
-    return Traced(where(huge, angle * 2, angle), backward)
+    return KeepingZeros(where(huge, angle * 2, angle), backward)
 
 
 @compiled(atan2)
@@ -51,4 +51,4 @@ def _atan2(steps: Steps, call: Call, y: Tensor, x: Tensor) -> Traced:
         flat = any_of(all_of(y == 0, x == 0), isinf(y), isinf(x), upstream == 0)
         return [where(flat, 0, upstream * (side * inverse) * scale) for side in (b, -a)]
 
-    return Traced(prims.atan2(y, x), backward)
+    return KeepingZeros(prims.atan2(y, x), backward)

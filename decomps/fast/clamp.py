@@ -17,7 +17,7 @@ from ...refs.ops.clamp import (
     sides,
 )
 from ...refs.prims import any_of, isnan, where
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -30,7 +30,7 @@ def _clamp(steps: Steps, call: Call, x: Tensor, *bounds: Tensor | None) -> Trace
 def _hardtanh(steps: Steps, call: Call, x: Tensor, *numbers: float) -> Traced:
     limits = [call.constant(number) for number in numbers]
     value, backward = _clamped(call, CORNERS, x, limits)
-    return Traced(value, lambda upstream, x: backward(upstream, x, *limits)[:1])
+    return KeepingZeros(value, lambda upstream, x: backward(upstream, x, *limits)[:1])
 
 
 def _clamped(call: Call, sides: Sequence[Side], x: Tensor, bounds: Sequence[Tensor]) -> Traced:
@@ -50,7 +50,7 @@ def _clamped(call: Call, sides: Sequence[Side], x: Tensor, bounds: Sequence[Tens
 
     for bound, side in zip(bounds, sides, strict=True):
         x = bounded(x, bound, side)
-    return Traced(x, backward)
+    return KeepingZeros(x, backward)
 
 
 def _split(upstream: Tensor, x: Tensor, bound: Tensor, side: Side) -> tuple[Tensor, Tensor]:

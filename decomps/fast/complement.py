@@ -7,7 +7,7 @@ from torch import Tensor
 from ...refs.core import Call
 from ...refs.ops.complement import log1mexp, log_of_mean_slope
 from ...refs.prims import abs, exp, log, where
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -25,4 +25,4 @@ def _log1mexp(steps: Steps, call: Call, x: Tensor) -> Traced:
     rest = -tail + 1
     correction = where(likely, log_of_mean_slope(x), ((-rest + 1) - tail) / rest)
     value = -abs(log(where(likely, -x, rest)) + correction)
-    return Traced(value, backward)
+    return KeepingZeros(value, backward)

@@ -81,13 +81,16 @@ def _of_labels(steps: Steps, call: Call, x: Tensor, labels: Labels, smoothing: f
     maximum, rest = totals = _totals(steps, x)
     log_total = where(maximum == -inf, inf, log1p(rest))
     log_total = where(maximum == inf, log_total + overflowed, log_total)
-    value = surprise(share * (1 - smoothing), gaps(pick(x, label), maximum) - log_total)
+    # If the backward pass picked it again, the gradient could not take the logits' memory.
+    picked = steps.stored(pick(x, label))
+    value = surprise(share * (1 - smoothing), gaps(picked, maximum) - log_total)
     if smoothing:
         value = value + log_total * smoothing - steps.sum(gaps(x, maximum) * even, [class_dim(x)])
 
     def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
         maximum, rest = totals if steps.backward_reuses_forward else _totals(steps, x)
-        total, chosen, terms = rest + 1, pick(x, label), steps.exp(x - maximum)
+        chosen = picked if steps.backward_reuses_forward else pick(x, label)
+        total, terms = rest + 1, steps.exp(x - maximum)
         # Each slope is a probability less its target, times the total. At the maximum the label's
         # would cancel, so that is formed from the other classes.
         term = steps.exp(chosen - maximum)

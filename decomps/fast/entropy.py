@@ -8,7 +8,7 @@ from torch import Tensor
 from ...refs.core import Call
 from ...refs.ops.entropy import careful_log1p, entr, xlog1py, xlogy
 from ...refs.prims import all_of, any_of, log, where
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -22,7 +22,7 @@ def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole
             where(any_of(ignored, unbounded), 0, by_y),
         ]
 
-    return Traced(where(all_of(x == 0, y == y), 0, x * logarithm(y)), backward)
+    return KeepingZeros(where(all_of(x == 0, y == y), 0, x * logarithm(y)), backward)
 
 
 @compiled(xlogy)
@@ -40,4 +40,4 @@ def _entr(steps: Steps, call: Call, x: Tensor) -> Traced:
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         return [where(any_of(upstream == 0, x <= 0), 0, upstream * (-log(x) - 1))]
 
-    return Traced(where(x < 0, -math.inf, where(x == 0, 0, -(x * log(x)))), backward)
+    return KeepingZeros(where(x < 0, -math.inf, where(x == 0, 0, -(x * log(x)))), backward)

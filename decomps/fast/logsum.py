@@ -25,7 +25,8 @@ def _logsumexp(steps: Steps, call: Call, x: Tensor, dims: list[int]) -> Traced:
             top = steps.amax(x, dims)
             terms = steps.stored(steps.exp(gaps(x, top)))
             total = steps.sum(terms, dims)
-        return [showing_overflow(call, x, terms * where(top == -math.inf, 0, upstream / total))]
+        share = steps.stored(where(top == -math.inf, 0, upstream / total))
+        return [showing_overflow(call, x, terms * share)]
 
     return Traced(maximum + log1p(rest), backward)
 

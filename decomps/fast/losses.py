@@ -8,7 +8,7 @@ from ...refs.core.loss import working_dtype
 from ...refs.core.promotion import widened
 from ...refs.ops.losses import binary_cross_entropy_with_logits, kl_div, outcome_weights
 from ...refs.prims import all_of, any_of, exp, isinf, log, log1p, where
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -27,7 +27,7 @@ def _kl_div(steps: Steps, call: Call, x: Tensor, target: Tensor, log_target: boo
 
     p = exp(target) if log_target else target
     terms = p * (target - x) if log_target else p * log(p) - p * x
-    return Traced(where(all_of(p == 0, x == x), 0, terms), backward)
+    return KeepingZeros(where(all_of(p == 0, x == x), 0, terms), backward)
 
 
 @compiled(binary_cross_entropy_with_logits, accepts=is_usual)
@@ -59,4 +59,4 @@ def _binary_cross_entropy(
     yes, no = outcome_weights(target, weight, pos_weight)
     against, size = where(x < 0, yes, no), prims.abs(x)
     shared = (yes + no) * log1p(steps.exp(-size))
-    return Traced(where(against == 0, shared, shared + against * size), backward)
+    return KeepingZeros(where(against == 0, shared, shared + against * size), backward)

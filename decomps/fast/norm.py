@@ -10,7 +10,7 @@ from ...refs.core import Call, fast_path
 from ...refs.ops.norm import vector_norm
 from ...refs.prims import any_of, cast, isinf, where
 from .roots import scales_for
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .rows import has_rows
 from .steps import Steps
 
@@ -57,4 +57,4 @@ def _traced(steps: Steps, scaled: Tensor, up: Tensor, down: Tensor, infinities: 
         )
         return [where(upstream == 0, 0, slope)]
 
-    return Traced(scaled / (up * down), backward)
+    return KeepingZeros(scaled / (up * down), backward)

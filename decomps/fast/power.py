@@ -13,7 +13,7 @@ from ...refs.core.promotion import HALVES
 from ...refs.ops.power import is_odd, is_product, is_undefined, pow
 from ...refs.prims import all_of, any_of, exp, isfinite, log, none_of, signbit, where
 from ..lowering.power import has_product_form, lowered_pow, product_power
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -54,7 +54,7 @@ def _power(
         return general_gradients(upstream, x, y, result)
 
     value = power(x, y)
-    return Traced(value, backward)
+    return KeepingZeros(value, backward)
 
 
 def _by_products(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:

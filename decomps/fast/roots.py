@@ -10,7 +10,7 @@ from ...refs.core import Call
 from ...refs.ops.guarding import larger_size
 from ...refs.ops.roots import hypot, sqrt
 from ...refs.prims import all_of, any_of, isinf, isnan, where
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -21,7 +21,7 @@ def _sqrt(steps: Steps, call: Call, x: Tensor) -> Traced:
         return [where(any_of(root == 0, upstream == 0), 0, upstream / (root * 2))]
 
     value = prims.sqrt(x)
-    return Traced(value, backward)
+    return KeepingZeros(value, backward)
 
 
 def scales_for(size: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,4 +54,4 @@ def _hypot(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
     value = prims.hypot(x, y)
     if call.semantics.hidden_nan == "nan":
         value = where(any_of(isnan(x), isnan(y)), math.nan, value)
-    return Traced(value, backward)
+    return KeepingZeros(value, backward)

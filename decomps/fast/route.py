@@ -27,6 +27,10 @@ class Traced(NamedTuple):
     """
 
 
+class KeepingZeros(Traced):
+    """Its backward gives 0 for an upstream of 0 by itself, so strong zeros need not test again."""
+
+
 compiled = functools.partial(fast_path, kind="compiled")
 """Attaches a function from `Steps`, the `Call` and the definition's arguments to a `Traced`.
 
@@ -69,7 +73,8 @@ class Compiled(Route):
         steps = self.steps(call.dtype, operands[0].device)
 
         def trace(*tensors: Tensor) -> Traced:
-            return Traced(*on_operands(functools.partial(path, steps, call), *tensors))
+            found = on_operands(functools.partial(path, steps, call), *tensors)
+            return found if isinstance(found, Traced) else Traced(*found)
 
         if not self.differentiable:
             return trace(*_apart_from_backward(operands)).value
@@ -82,8 +87,9 @@ class Compiled(Route):
         defined = functools.partial(on_operands, definition)
         dim = call.arguments.get("dim")
         function: type[_OwnBackward] = _OfElements if dim is None else _OfRows
-        if dim is None and traced.value.ndim < operands[0].ndim:
-            function = _OwnBackward  # A fused loss gives 0 for a zero upstream by itself.
+        # A hook could not match a loss's upstream, which has fewer dimensions, to its gradient.
+        if isinstance(traced, KeepingZeros) or (dim is None and traced.value.ndim < copies[0].ndim):
+            function = _OwnBackward
         result: Tensor = function.apply(traced, defined, *copies)  # type: ignore[no-untyped-call]
         result.grad_fn.row_dims = dim  # type: ignore[union-attr]
         return result

@@ -6,7 +6,7 @@ from ...refs import prims
 from ...refs.core import Call
 from ...refs.ops.selection import maximum, minimum, nan_to_num, relu
 from ...refs.prims import isfinite, where
-from .route import Traced, compiled
+from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
 
@@ -14,13 +14,13 @@ from .steps import Steps
 def _maximum(steps: Steps, call: Call, a: Tensor, b: Tensor) -> Traced:
     # The sum passes a NaN on, and of two zeros it prefers +0.
     value = where(prims.abs(a) + prims.abs(b) > 0, where(a > b, a, b), a + b)
-    return Traced(value, _to_the_larger)
+    return KeepingZeros(value, _to_the_larger)
 
 
 @compiled(minimum)
 def _minimum(steps: Steps, call: Call, a: Tensor, b: Tensor) -> Traced:
     value = where(prims.abs(a) + prims.abs(b) > 0, where(a < b, a, b), -(-a - b))
-    return Traced(value, lambda upstream, a, b: _to_the_larger(upstream, b, a))
+    return KeepingZeros(value, lambda upstream, a, b: _to_the_larger(upstream, b, a))
 
 
 def _to_the_larger(upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -30,12 +30,12 @@ def _to_the_larger(upstream: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
 
 @compiled(relu)
 def _relu(steps: Steps, call: Call, x: Tensor) -> Traced:
-    value = where(x < 0, 0, x)
+    value = steps.relu(x)
     # The next layer saves the result anyway.
-    return Traced(value, lambda upstream, x: [where(value <= 0, 0, upstream)])
+    return KeepingZeros(value, lambda upstream, x: [where(value <= 0, 0, upstream)])
 
 
 @compiled(nan_to_num)
 def _nan_to_num(steps: Steps, call: Call, x: Tensor, *replacements: float | None) -> Traced:
     value = nan_to_num(x, *replacements)
-    return Traced(value, lambda upstream, x: [where(isfinite(x), upstream, 0)])
+    return KeepingZeros(value, lambda upstream, x: [where(isfinite(x), upstream, 0)])

@@ -38,6 +38,9 @@ class Steps:
         """`2**x` for `x <= 0`."""
         return exp2(x)
 
+    def relu(self, x: Tensor) -> Tensor:
+        return prims.where(x < 0, 0, x)
+
     def stored(self, x: Tensor) -> Tensor:
         """`x`, which is cheaper to keep between two passes over a row than to compute twice."""
         return x

@@ -13,9 +13,6 @@ from ..compat.nodes import Gradients, Node
 from ..compat.tracing import known
 from ..core.promotion import COMPLEX, FLOATS
 
-ZERO = False
-"""What a repair fills in. A compiler's table knows a repair by this spelling of 0."""
-
 _DTYPES = frozenset(FLOATS + COMPLEX)
 
 listeners: list[Callable[[Node, Tensor], None]] = []
@@ -167,7 +164,7 @@ def _without_nan(
     is_tested = not all_zero or torch.is_grad_enabled() or nodes.is_cheap_to_read(terms)
     if is_tested or listeners:
         spurious = _counted(node, terms.isnan() & unused)
-    repaired = terms.masked_fill(spurious if is_tested else unused, ZERO)
+    repaired = terms.masked_fill(spurious if is_tested else unused, 0)
     if terms is gradient:
         return repaired
     if repaired.is_complex() and not gradient.is_complex():

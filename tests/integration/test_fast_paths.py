@@ -194,6 +194,47 @@ def test_a_masked_term_of_a_scan_gets_no_gradient_whatever_arrives():
     assert x.grad.tolist() == [0, 0, math.inf]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_scan_on_cpu_calls_our_kernel_and_keeps_the_edges(dtype):
+    x = torch.randn(6, 1000).index_fill(1, torch.tensor([0, 500]), -math.inf)
+    x[1], x[2, 7], x[3, 7], x[4] = -math.inf, math.inf, math.nan, x[4] * 1000
+    x, upstream = x.to(dtype).T.requires_grad_(), torch.rand(1000, 6).to(dtype)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        got, (code,) = run_and_get_code(on_inductor(lambda x: x.logcumsumexp(0)), x)
+    assert "primrefs.logcumsumexp" in code
+    exact = refs.logcumsumexp(x.double(), 0)
+    assert_same(got, exact.to(dtype))
+    assert_same(*(torch.autograd.grad(y, x, upstream.to(y))[0] for y in (got, exact)), False)
+
+
+@pytest.mark.parametrize("semantics", ["stable", "aten"])
+def test_an_outer_sum_is_not_saved_for_a_log_space_product(semantics):
+    def product(a, b):
+        return (a[:, :, None] + b).logsumexp(1)
+
+    def twice(a, b):
+        return product(product(a, b), b)
+
+    a, b, sizes = torch.randn(16, 32).requires_grad_(), torch.randn(32, 32).requires_grad_(), []
+    compiled = torch.compile(twice, backend="primrefs", options={"semantics": semantics})
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.numel()) or x.detach(), lambda x: x
+    ):
+        got = compiled(a, b)
+    assert max(sizes) == b.numel()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (a, b)) for y in (got, twice(a, b))))
+
+
+def test_the_gradient_of_cross_entropy_takes_the_memory_of_the_logits():
+    def loss(hidden, weight, labels):
+        return torch.nn.functional.cross_entropy(hidden @ weight, labels)
+
+    operands = torch.randn(24, 8), torch.randn(8, 500, requires_grad=True), torch.arange(24)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        _, codes = run_and_get_code(lambda: on_inductor(loss)(*operands).backward())
+    assert [code.count("empty_strided_cpu((24, 500)") for code in codes] == [1, 0]
+
+
 def test_torchs_own_gradient_formulas_share_no_step_with_a_forward():
     program = Saving(portable(StockProgram(), refs.ATEN))
     values_and_gradients(program, DEFAULT_CASES)

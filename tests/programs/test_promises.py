@@ -171,11 +171,14 @@ def test_sizes_that_depend_on_data():
 
 
 @pytest.mark.slow
-def test_inductor_compiles_a_long_chain_of_strong_zeros():
+@pytest.mark.parametrize(
+    "step", [torch.sin, lambda y: torch.maximum(y * 1.5, y + 0.6)], ids=["strong zero", "fast path"]
+)
+def test_inductor_compiles_a_long_chain_of_guards(step):
     """Were they left in one expression, this would not end."""
 
     def chain(x):
-        return functools.reduce(lambda y, _: y.sin(), range(20), x)
+        return functools.reduce(lambda y, _: step(y), range(20), x)
 
     def program(x, scalar):
         return chain(x).sum() + chain(scalar)

@@ -1,6 +1,7 @@
 """A target given by name runs in a worker, whose death is a finding and which never lingers."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch
 from support import run_python
 
 from primrefs.tools import check
-from primrefs.tools.checking.running import remote
+from primrefs.tools.checking.running import remote, replies
 from primrefs.tools.reports.text import by_cause, render
 
 UNRULY = """
@@ -185,3 +186,12 @@ def test_stopping_the_checker_leaves_no_worker(folder, number, jobs):
             checker.send_signal(number)
     assert checker.returncode == (130 if number == signal.SIGINT else -number)
     wait_until(lambda: all(map(is_gone, hung_workers(folder))))
+
+
+def test_an_error_keeps_each_of_its_built_in_bases_on_the_way_back():
+    class Both(TypeError, NotImplementedError):
+        pass
+
+    error = pickle.loads(pickle.dumps(replies.portable(Both("no"))))
+    assert all(isinstance(error, base) for base in (TypeError, NotImplementedError, RuntimeError))
+    assert not isinstance(error, ValueError)

@@ -45,7 +45,7 @@ def eager(works: Sequence[Work], device: str) -> Iterator[Row]:
         for task in (Task(work), Task(work, dtype=torch.bfloat16), Task(work, size=TINY)):
             trial, function = Trial(task, device), task.applied()
             field = [contenders.eager(function), contenders.in_use(function)]
-            yield task_row(trial, trial.measure(field, budget=0))
+            yield task_row(trial, trial.measure(field, budget=0.5))
 
 
 def backend_row(task: Task, device: str) -> Row:

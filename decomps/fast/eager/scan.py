@@ -1,6 +1,8 @@
 """logcumsumexp, in float64, whose range holds the exponentials of most rows as they are."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,27 +24,36 @@ def _logcumsumexp(semantics: Semantics, x: Tensor, dim: int) -> Solved | None:
     if x.dtype == torch.float64 or not -x.ndim <= dim < x.ndim or not (x.is_cpu or x.is_cuda):
         return None
     dim %= x.ndim
+    backward = functools.partial(scan_gradients, semantics, dim)
+    return Solved(scanned(semantics, dim, x), backward, dims=[dim])
 
-    def in_log_space(x: Tensor) -> Traced:
-        return as_compiled(logcumsumexp, semantics, x, dim, kind="inductor")
 
+def scanned(semantics: Semantics, dim: int, x: Tensor) -> Tensor:
     def value(x: Tensor) -> Gradients:
         if _is_within_reach(x):
             result = x.double().exp_().cumsum_(dim).log_().float()
             if surely_above(result.abs(), _NEAR_ZERO):
                 return [result]
-        return [in_log_space(x).value]
+        return [_in_log_space(semantics, dim, x).value]
 
+    result: Tensor = in_slabs(value, x.contiguous(), dims=[dim])[0]
+    return result
+
+
+def scan_gradients(semantics: Semantics, dim: int, upstream: Tensor, x: Tensor) -> Sequence[Tensor]:
     def gradient(upstream: Tensor, x: Tensor) -> Gradients:
         if not (_is_within_reach(x) and surely_finite(upstream)):
-            return in_log_space(x).backward(upstream, x)
+            return _in_log_space(semantics, dim, x).backward(upstream, x)
         terms = x.double().exp_()
         totals = terms.cumsum(dim)
         shares = where_above(totals, 0, upstream / totals)
         return [terms.mul_(shares.flip(dim).cumsum_(dim).flip(dim)).float()]
 
-    (result,) = in_slabs(value, x.contiguous(), dims=[dim])
-    return Solved(result, lambda *given: in_slabs(gradient, *given, dims=[dim]), dims=[dim])
+    return in_slabs(gradient, upstream, x, dims=[dim])
+
+
+def _in_log_space(semantics: Semantics, dim: int, x: Tensor) -> Traced:
+    return as_compiled(logcumsumexp, semantics, x, dim, kind="inductor")
 
 
 def _is_within_reach(x: Tensor) -> bool:

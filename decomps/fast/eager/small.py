@@ -5,6 +5,7 @@ they are, or else in float64. A look at the operands costs less than a closed fo
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,8 +24,8 @@ from ...compat.kernels import are_plain
 from .steps import ZERO_KEEPS_ITS_SIGN, rounded, surely_between
 
 SMALL = 4096
-_FEW, _SEARCHED = 64, 512
-"""Up to these sizes, Python's own list is the quicker way to a range, and to a given value."""
+_FEW = 64
+"""Up to this size, Python's own list is the quicker way to look at the values."""
 
 # Each attaches a test of the aten op's arguments.
 as_it_is = functools.partial(fast_path, kind="small")
@@ -32,14 +33,14 @@ in_float64 = functools.partial(fast_path, kind="small, in float64")
 
 
 def is_small(args: Sequence[Any], widens: bool) -> bool:
-    for x in args:
-        if isinstance(x, Tensor):
-            is_fit = x.dtype is torch.float32 or (x.dtype is torch.int64 and x is not args[0])
-            if not (is_fit and 0 < x.numel() <= SMALL and x.is_cpu and are_plain(x)):
-                return False
-            # A copy in float64 would lose the gaps and repeats that decide the result's strides.
-            if not x.is_contiguous():
-                return False
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if not are_plain(*tensors):
+        return False
+    for x in tensors:
+        is_fit = x.dtype is torch.float32 or (x.dtype is torch.int64 and x is not args[0])
+        # A copy in float64 would lose the gaps and repeats that decide the result's strides.
+        if not (is_fit and 0 < x.numel() <= SMALL and x.is_cpu and x.is_contiguous()):
+            return False
     # A hook that compresses saved tensors would not expect float64.
     return not (widens and saves_through_hooks())
 
@@ -71,19 +72,28 @@ def _within(x: Any, low: float, high: float) -> bool:
 
 def _values(x: Tensor) -> list[float]:
     """Those of a float tensor, if they are all finite. Otherwise none."""
-    values: list[float] = x.detach().reshape(-1).tolist() if x.dtype.is_floating_point else []
+    # Python joins a few rows sooner than torch makes a flat view.
+    values: list[Any] = [x.tolist()] if x.dtype.is_floating_point else []
+    for _ in range(x.ndim):
+        values = [*itertools.chain(*values)]
     return values if math.isfinite(sum(values)) else []
 
 
 def _avoids(x: Tensor, *numbers: Any) -> bool:
     """Whether all of `x` is finite, and none of it one of these."""
-    values = _values(x) if x.numel() <= _SEARCHED else []
-    return bool(values) and not any(map(values.__contains__, numbers))
+    if x.numel() > _FEW:
+        return _within(x, -math.inf, math.inf) and not any(n in x for n in numbers)
+    values = _values(x)
+    return bool(values) and set(values).isdisjoint(numbers)
 
 
 @as_it_is(clamp.clamp, clamp.clamp_min, clamp.clamp_max)
 def _has_no_tie(x: Tensor, *bounds: Any) -> bool:
-    given = [rounded(bound, x.dtype) for bound in bounds if bound is not None]
+    bounds = tuple(bound for bound in bounds if bound is not None)
+    if len(bounds) == 1 and isinstance(bounds[0], Tensor):
+        values = _values(bounds[0]) if max(x.numel(), bounds[0].numel()) <= _FEW else []
+        return bool(values) and _avoids(x, *values)
+    given = [rounded(bound, x.dtype) for bound in bounds]
     return None not in given and given == sorted(given) and _avoids(x, *given)  # type: ignore[type-var]
 
 

@@ -67,14 +67,14 @@ class Reply:
 
 
 def portable(error: Exception) -> Exception:
-    """An error of the same name, message and built-in base, with none of the target's objects."""
-    base = next(base for base in _BASES if isinstance(error, base))
-    return _stand_in(type(error).__name__, base, explanation(error)[:_LONGEST_DETAIL])
+    """An error of the same name, message and built-in bases, with none of the target's objects."""
+    bases = tuple(base for base in _BASES if isinstance(error, base))
+    return _stand_in(type(error).__name__, bases, explanation(error)[:_LONGEST_DETAIL])
 
 
-def _stand_in(name: str, base: type[Exception], message: str) -> Exception:
+def _stand_in(name: str, bases: tuple[type[Exception], ...], message: str) -> Exception:
     def reduce(self: Exception) -> tuple[Any, ...]:
-        return _stand_in, (name, base, message)
+        return _stand_in, (name, bases, message)
 
-    error: Exception = type(name, (base,), {"__reduce__": reduce})(message)
+    error: Exception = type(name, bases, {"__reduce__": reduce})(message)
     return error

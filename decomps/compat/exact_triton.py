@@ -1,4 +1,4 @@
-"""Negative zeros in Inductor's Triton kernels. Importing this loads Inductor.
+"""Negative zeros and exact reciprocals in Inductor's Triton kernels. Importing this loads Inductor.
 
 Triton 3.6 compiles `-x` as `0 - x`, and the constant -0 as +0. A product with -1 keeps the sign.
 """
@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch._inductor.codegen.triton import TritonOverrides
+from torch._inductor.virtualized import ops
 
 _neg: Any = TritonOverrides.neg
 _constant: Any = TritonOverrides._shaped_constant
@@ -27,9 +28,13 @@ def _shaped_constant(value: Any, dtype: torch.dtype, shape: Any) -> Any:
     return _constant(value, dtype, shape)
 
 
+def reciprocal(x: Any) -> Any:
+    """torch 2.11 divides an integer 1, and then ignores `division_rounding`."""
+    return ops.truediv(ops.constant(1.0, torch.float32), x)
+
+
 @contextlib.contextmanager
-def triton_keeping_signs() -> Iterator[None]:
-    with mock.patch.multiple(
-        TritonOverrides, neg=staticmethod(neg), _shaped_constant=staticmethod(_shaped_constant)
-    ):
+def exact_triton() -> Iterator[None]:
+    patches: Any = {f.__name__: staticmethod(f) for f in (neg, _shaped_constant, reciprocal)}
+    with mock.patch.multiple(TritonOverrides, **patches):
         yield
