@@ -1,12 +1,14 @@
 """`decomps.enable`: every thread, compiled regions and workers."""
 
-import multiprocessing
+import os
+import sys
+import textwrap
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import gradients, inf
+from support import gradients, inf, run_python
 
 from primrefs import decomps, refs
 from primrefs.refs.compat import probe
@@ -59,9 +61,20 @@ def test_the_probes_of_torchs_conventions_step_out_of_it():
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_it_reaches_workers(method):
-    with decomps.enable(exclude="softmax"), multiprocessing.get_context(method).Pool(1) as pool:
-        assert pool.apply_async(what_holds).get(120) == (False, True)
-    assert "primrefs" not in multiprocessing.current_process()._config
+    # The process is new, as torch 2.11 refuses a backward pass in a fork of one that has run one.
+    script = f"""
+        import multiprocessing
+        from primrefs import decomps
+        from test_enable import what_holds
+
+        context = multiprocessing.get_context({method!r})
+        with decomps.enable(exclude="softmax"), context.Pool(1) as pool:
+            print(*pool.apply_async(what_holds).get(120))
+        print("primrefs" in multiprocessing.current_process()._config)
+    """
+    paths = os.pathsep.join(sys.path)
+    done = run_python("-c", textwrap.dedent(script), env={**os.environ, "PYTHONPATH": paths})
+    assert done.stdout.split() == ["False", "True", "False"], done.stderr
 
 
 @pytest.mark.slow

@@ -239,7 +239,8 @@ def test_a_compiled_cross_entropy_saves_no_full_size_tensor_but_its_input(dtype)
             x, p
         )
 
-    saved = compiled(losses)(x)[0].grad_fn.saved_tensors
+    loss, _ = compiled(losses)(x)
+    saved = loss.grad_fn.saved_tensors
     assert {y.data_ptr() for y in saved if y.numel() >= x.numel()} == {x.data_ptr(), p.data_ptr()}
 
 
