@@ -104,9 +104,10 @@ def run_inductor(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
 
-    from .bitcasts import vector_bitcasts
     from .exact_triton import exact_triton
     from .partitioner import Partitioner
+    from .row_loops import rows_in_cache
+    from .vector_code import cheaper_vector_code
 
     settings = _IEEE_ON_GPUS | torch._TorchCompileInductorWrapper(mode, options, None).config
     # Inductor's table depends on its settings, and a table given to it replaces its own.
@@ -118,7 +119,7 @@ def run_inductor(
 
     def compile_one(part: GraphModule, *args: Any, **kwargs: Any) -> Any:
         cut_long_expressions(part)
-        with exact_triton(), vector_bitcasts():
+        with exact_triton(), cheaper_vector_code(), rows_in_cache():
             return compile_fx_inner(part, *args, **kwargs)
 
     return compile_fx(graph, inputs, compile_one, config_patches=settings, decompositions=merged)

@@ -54,9 +54,10 @@ def _is_outer(node: Node) -> bool:
     """Whether it is a cheap step that broadcasts two small operands, as `a[:, None] + b` does."""
     if node.target not in _CHEAP or len(node.all_input_nodes) != 2:
         return False
-    result, *operands = (x.meta.get("val") for x in (node, *node.all_input_nodes))
-    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (result, *operands)):
+    values: list[Any] = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in values):
         return False
+    result, *operands = values
     return all(known(x.numel() * 8 <= result.numel()) for x in operands)
 
 

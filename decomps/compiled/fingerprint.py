@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 
+import torch
+
 _PACKAGES = ("primrefs.refs", "primrefs.decomps")
 
 
@@ -36,5 +38,9 @@ def _spelled_out(setting: object) -> str:
 
 
 def fingerprint(*settings: object) -> str:
-    """A digest of all our source, and of these settings."""
+    """A digest of all our source, of these settings and of the CPU's vector width.
+
+    Inductor would serve code for another width, which gives wrong results.
+    """
+    settings = (*settings, torch.backends.cpu.get_cpu_capability())
     return hashlib.sha256(_SOURCE + _spelled_out(settings).encode()).hexdigest()

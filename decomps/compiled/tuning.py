@@ -31,8 +31,10 @@ class InductorSteps(Steps):
     def _on_cpu(self) -> bool:
         return self.device.type == "cpu"
 
-    def exp(self, x: Tensor) -> Tensor:
-        return exp_by_bits(x) if self._on_cpu and x.dtype == torch.float32 else prims.exp(x)
+    def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
+        is_coarse = self.dtype in HALVES and not may_cancel
+        is_inline = self._on_cpu and x.dtype == torch.float32
+        return exp_by_bits(x, is_coarse) if is_inline else prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:
         # A half type does not show the rounding of the product.
@@ -46,6 +48,11 @@ class InductorSteps(Steps):
     def stored(self, x: Tensor) -> Tensor:
         # torch 2.11 cannot order symbolic strides. There Inductor decides for itself.
         return realized(x) if self._on_cpu and not any(map(is_symbolic, x.stride())) else x
+
+    def stored_terms(self, terms: Tensor, dims: Sequence[int]) -> Tensor:
+        """Those of strided rows go through memory, which costs more than a half type's `exp`."""
+        is_strided = not any(known(terms.stride(dim) == 1) for dim in dims)
+        return terms if is_strided and self.dtype in HALVES else self.stored(terms)
 
     def _in_chunks(self, reduce: Reduction, x: Tensor, dims: Sequence[int]) -> Tensor:
         """Reduce a long outer dimension in part. Inductor would walk each column to its end,

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ...refs.core import Call
-from ...refs.ops.logsum import logaddexp, logaddexp2, logsumexp
-from ...refs.prims import all_of, log1p, where
-from .route import Traced, compiled
+from ...refs.ops.logsum import logaddexp, logaddexp2, logsumexp, shows_overflow
+from ...refs.prims import all_of, any_of, isnan, log1p, where
+from .route import KeepingZeros, Traced, compiled
 from .rows import excess, gaps, has_rows, showing_overflow
 from .steps import Steps
 
@@ -19,16 +19,26 @@ def _logsumexp(steps: Steps, call: Call, x: Tensor, dims: list[int]) -> Traced:
     rest = excess(steps, steps.exp(x - maximum), x == maximum, dims)
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
+        top = maximum if steps.backward_reuses_forward else steps.amax(x, dims)
+        # The terms are finite even in a row with a NaN, so that a share of 0 leaves 0.
+        terms = steps.exp(where(x < top, x - top, 0), may_cancel=False)
         if steps.backward_reuses_forward:
-            top, terms, total = maximum, steps.exp(gaps(x, maximum)), rest + 1
+            share = steps.stored(_share(upstream, top, rest + 1))
         else:
-            top = steps.amax(x, dims)
-            terms = steps.stored(steps.exp(gaps(x, top)))
-            total = steps.sum(terms, dims)
-        share = steps.stored(where(top == -math.inf, 0, upstream / total))
-        return [showing_overflow(call, x, terms * share)]
+            terms = steps.stored_terms(terms, dims)
+            share = _share(upstream, top, steps.sum(terms, dims))
+        gradient = terms * share
+        if shows_overflow(call):
+            return [where(all_of(x == math.inf, upstream != 0), math.nan, gradient)]
+        return [gradient]
 
-    return Traced(maximum + log1p(rest), backward)
+    return KeepingZeros(maximum + log1p(rest), backward)
+
+
+def _share(upstream: Tensor, maximum: Tensor, total: Tensor) -> Tensor:
+    """What a term of 1 gets of a row's upstream."""
+    share = where(isnan(maximum), maximum, upstream / total)
+    return where(any_of(upstream == 0, maximum == -math.inf), 0, share)
 
 
 def _add_in_log_space(

@@ -26,7 +26,7 @@ class _Row(NamedTuple):
 def _row(steps: Steps, x: Tensor, dims: list[int], ties_at_infinity: bool = False) -> _Row:
     maximum = steps.amax(x, dims)
     gap = gaps(x, maximum) if ties_at_infinity else x - maximum
-    terms = steps.stored(steps.exp(gap))
+    terms = steps.stored_terms(steps.exp(gap), dims)
     # In a half type, a sum that does not read `x` would halve the vector width of its whole loop.
     is_maximum = terms == 1 if steps.backward_reuses_forward else gap == 0
     return _Row(maximum, terms, excess(steps, terms, is_maximum, dims))

@@ -30,8 +30,8 @@ class Steps:
         forward a fused operand in float32, but save it rounded, so that row totals fit no more."""
         return self.dtype not in HALVES
 
-    def exp(self, x: Tensor) -> Tensor:
-        """`exp(x)` for `x <= 0`."""
+    def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
+        """`exp(x)` for `x <= 0`. If it may cancel in a difference, it needs all of its bits."""
         return prims.exp(x)
 
     def exp2(self, x: Tensor) -> Tensor:
@@ -44,6 +44,10 @@ class Steps:
     def stored(self, x: Tensor) -> Tensor:
         """`x`, which is cheaper to keep between two passes over a row than to compute twice."""
         return x
+
+    def stored_terms(self, terms: Tensor, dims: Sequence[int]) -> Tensor:
+        """The exponentials of rows along `dims`, kept if that is cheaper."""
+        return self.stored(terms)
 
     def amax(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         return prims.amax(x, dims)

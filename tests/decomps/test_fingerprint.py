@@ -6,6 +6,7 @@ import shutil
 from importlib import resources
 
 import pytest
+import torch
 from support import ROOT
 
 from primrefs import refs
@@ -33,3 +34,9 @@ def test_it_changes_with_every_field_of_the_semantics(name, semantics):
     # This passes by the class's validation, so that the test need not know each field's values.
     object.__setattr__(varied, name, "another value")
     assert module.fingerprint(varied) != module.fingerprint(semantics)
+
+
+def test_it_changes_with_the_vector_width(monkeypatch):
+    before = module.fingerprint()
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    assert module.fingerprint() != before

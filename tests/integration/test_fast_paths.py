@@ -49,10 +49,22 @@ def test_the_written_out_exponential():
         assert worst_ulp(result[:-4], given[:-4].double().exp()) <= 1.1
 
 
-def test_inductor_casts_a_vectors_bits_in_one_step():
-    with torch._inductor.config.patch(force_disable_caches=True):
-        _, (code,) = run_and_get_code(on_inductor(torch.sigmoid), torch.randn(64))
-    assert "at::vec" not in code or ("std::memcpy((void*)&to" in code and "tmpbuf" not in code)
+def test_the_exponential_for_half_types():
+    x = torch.linspace(-87, 0, 400_000)
+    exp = on_inductor(lambda x: InductorSteps(torch.float16, x.device).exp(x, may_cancel=False))
+    got = exp(torch.cat([x, torch.tensor([-math.inf, -1e30, 0, math.nan])]))
+    assert_same(got[-4:], torch.tensor([0, 0, 1, math.nan]))
+    assert (got[:-4] / x.double().exp() - 1).abs().max() <= 2**-11 / 50
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_kind_of_row_gets_its_share_of_a_logsumexp(dtype):
+    kinds = [[0, 0], [-math.inf, -math.inf], [math.inf, 0], [math.nan, 0], [math.nan, math.inf]]
+    x = torch.tensor(kinds * 2, dtype=dtype).repeat(1, 32).requires_grad_()
+    upstream = torch.tensor([64] * 5 + [0] * 5, dtype=dtype)
+    on_inductor(lambda x: x.logsumexp(1))(x).backward(upstream)
+    wanted = [[1, 1], [0, 0], [2, 0], *[[math.nan] * 2] * 2, *[[0, 0]] * 5]
+    assert_same(x.grad, torch.tensor(wanted, dtype=dtype).repeat(1, 32))
 
 
 @pytest.mark.parametrize("semantics", [refs.STABLE, refs.ATEN], ids=repr)

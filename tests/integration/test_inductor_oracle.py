@@ -6,6 +6,7 @@ import torch
 from support import each_spec
 
 from primrefs.opinfos import Pointwise
+from primrefs.opinfos.ops import SPECS
 from primrefs.tools import check
 from primrefs.tools.reports.text import render
 
@@ -38,3 +39,9 @@ def test_values_and_gradients_meet_the_oracle(spec):
     (cell,) = report.cells
     assert not cell.not_covered
     assert {"value", "gradient"} <= cell.worst_ulp.keys()
+
+
+def test_a_half_types_terms_cancel_as_exactly_as_float32s():
+    ops = [first_of_each_region(SPECS["binary_cross_entropy_with_logits"])]
+    report = check("compile:primrefs", ops=ops, dtypes=["float16"], semantics="stable")
+    assert report.passed, render(report)

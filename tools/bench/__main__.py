@@ -80,6 +80,8 @@ def _run(options: argparse.Namespace) -> None:
 
     keep_freed_memory()
     machine, found = _machine(options.device), {}
+    # Stock Inductor's cache would serve code for another vector width.
+    torch.compiler.config.cache_key_tag = machine["hardware"]
     print(", ".join(f"{key}: {value}" for key, value in machine.items()))
     print("Times are median ms, with half of the distance between the quartiles.")
     for part in parts:
