@@ -30,6 +30,7 @@ def _no_kernel(*args):
 HABITS = {
     aten.gt: lambda a, b: ~(a <= b),
     aten.ge: lambda a, b: ~(a < b),
+    aten.eq: lambda a, b: (a == b) | (a is b),
     aten.neg: lambda x: 0 - x,
     aten.exp: lambda x: x.exp().where(x == x, 0),
     aten.log: lambda x: x.log().where(~(x > 2.5e38), math.inf),

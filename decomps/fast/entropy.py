@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...refs.core import Call
 from ...refs.ops.entropy import careful_log1p, entr, xlog1py, xlogy
-from ...refs.prims import all_of, any_of, log, where
+from ...refs.prims import all_of, any_of, isnan, log, where
 from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
@@ -22,7 +22,8 @@ def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole
             where(any_of(ignored, unbounded), 0, by_y),
         ]
 
-    return KeepingZeros(where(all_of(x == 0, y == y), 0, x * logarithm(y)), backward)
+    # IREE takes `y == y` for true, so it cannot be the test for NaN.
+    return KeepingZeros(where(x == 0, where(isnan(y), y, 0), x * logarithm(y)), backward)
 
 
 @compiled(xlogy)

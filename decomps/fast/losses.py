@@ -7,7 +7,7 @@ from ...refs.core import Call
 from ...refs.core.loss import working_dtype
 from ...refs.core.promotion import widened
 from ...refs.ops.losses import binary_cross_entropy_with_logits, kl_div, outcome_weights
-from ...refs.prims import all_of, any_of, exp, isinf, log, log1p, where
+from ...refs.prims import all_of, any_of, exp, isinf, isnan, log, log1p, where
 from .route import KeepingZeros, Traced, compiled
 from .steps import Steps
 
@@ -27,7 +27,7 @@ def _kl_div(steps: Steps, call: Call, x: Tensor, target: Tensor, log_target: boo
 
     p = exp(target) if log_target else target
     terms = p * (target - x) if log_target else p * log(p) - p * x
-    return KeepingZeros(where(all_of(p == 0, x == x), 0, terms), backward)
+    return KeepingZeros(where(p == 0, where(isnan(x), x, 0), terms), backward)
 
 
 @compiled(binary_cross_entropy_with_logits, accepts=is_usual)

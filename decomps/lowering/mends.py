@@ -127,7 +127,7 @@ MENDS: dict[str, Mend] = {
 def mends_for(untrusted: Sequence[str]) -> dict[str, Mend]:
     mends = {name: mend for name, mend in MENDS.items() if name in untrusted}
     mirrored = [name for name in mends if name in _MIRRORS and _MIRRORS[name] not in mends]
-    trusted = {name: _with_float(name) for name in _MIRRORS if name not in mends}
+    trusted = {name: _with_float(name) for name in ("eq", "ne", *_MIRRORS) if name not in mends}
     return trusted | mends | {name: _mirrored(name) for name in mirrored}
 
 

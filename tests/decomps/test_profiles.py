@@ -121,9 +121,11 @@ def test_an_exponent_that_is_not_finite_needs_no_exp(exponent):
     assert aten.exp not in packets(lambda x: x**exponent, LEAN)
 
 
-def test_a_float_is_ordered_against_no_whole_number():
-    orderings = {aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar}
-    nodes = [node for node in traced(lambda x: 1.5**x, LEAN) if node.target in orderings]
+@pytest.mark.parametrize("function", [lambda x: 1.5**x, lambda x: torch.xlogy(0, x)])
+def test_a_float_is_compared_with_no_whole_number(function):
+    tests = {getattr(aten, name).Scalar for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+    nodes = [n for n in traced(function, LEAN) if n.target in tests]
+    nodes = [n for n in nodes if n.args[0].meta["val"].is_floating_point()]
     assert {type(node.args[1]) for node in nodes} == {float}
 
 
