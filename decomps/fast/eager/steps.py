@@ -123,7 +123,7 @@ def _rounded(number: float, dtype: torch.dtype) -> float | None:
 
 # Slabs.
 
-SLAB = 2**19
+SLAB = 2**17
 """Elements for each thread. The partial results of so many stay in the cache."""
 
 
