@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: backends bench check check-routes cuda test test-install test-models test-releases test-slow lint docs scoreboard speed
+.PHONY: accuracy backends bench check check-routes cuda test test-install test-models test-releases test-slow lint docs scoreboard speed
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
@@ -74,6 +74,9 @@ docs: $(INSTALLED)
 	$(BIN)/ruff format --quiet refs/__init__.pyi
 	$(BIN)/python -m primrefs.tools.reference docs/ops.md
 	$(BIN)/python tests/primitives_page.py docs/primitives.md
+
+accuracy: $(INSTALLED)
+	$(BIN)/python -c "from primrefs.tools.pages import accuracy; accuracy.main('docs/accuracy.md')"
 
 SCORED := aten torch-decomps compile:inductor onnxruntime refs
 

@@ -12,6 +12,7 @@ from planted_faults import FAULTS
 from support import ROOT, run_python
 
 from primrefs import decomps, opinfos, refs, tools
+from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import FUNCTIONS
 from primrefs.tools import check, cli
 from primrefs.tools.cli import main
@@ -146,7 +147,10 @@ def test_every_public_name_is_listed():
     assert public - listed <= {f"refs.{name}" for name in FUNCTIONS}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md"])
-def test_a_quoted_definition_is_the_source(page):
-    (quoted,) = blocks(ROOT / page, "py")
+def test_the_readme_counts_the_ops():
+    assert f"There are {len(SPECS)} ops" in PAGES[0].read_text()
+
+
+def test_the_quoted_definition_is_the_source():
+    (quoted,) = blocks(PAGES[0], "py")
     assert quoted in (ROOT / "refs" / "ops" / "clamp.py").read_text()

@@ -42,6 +42,14 @@ class Pointwise:
     order: int = 2
     """The highest derivative to work out."""
 
+    def __post_init__(self) -> None:
+        for parameter in inspect.signature(self.formula).parameters.values():
+            if parameter.default is None:
+                raise TypeError(
+                    f"the formula's default of {parameter.name} is None; "
+                    "give the number that None stands for"
+                )
+
     @functools.cached_property
     def operand_names(self) -> list[str]:
         parameters = inspect.signature(self.formula).parameters.values()

@@ -131,19 +131,26 @@ NAN, OFF, ERROR = {"nan-inf": "a NaN"}, {"value": "a bit off"}, {"error": "an er
 @pytest.mark.parametrize(
     ("native", "fitted", "cost", "decomposed", "reason"),
     [
-        ([NAN, {}], [{}, {}], 3, True, "mends 1 and takes 3.0 times as long alone; natively a NaN"),
-        ([NAN | OFF], [OFF], 1, True, "mends 1"),
-        ([NAN, {}], [{}, {}], 3.1, False, "takes 3.1 times as long alone, and the limit is 3"),
-        ([NAN, NAN, {}], [{}, {}, OFF], 1, False, "would spoil 1: a bit off"),
-        ([ERROR, OFF], [{}, NAN], 1, False, "would spoil 1: a NaN"),
+        ([NAN, {}], [{}, {}], 3, True, "mends 1 sample and takes 3.0 times as long as the kernel"),
+        ([NAN | OFF], [OFF], 1, True, "(behind); natively a NaN"),
+        ([NAN, {}], [{}, {}], 3.1, False, "(alone), and --max-slowdown is 3"),
+        ([NAN, NAN, {}], [{}, {}, OFF], 1, False, "would spoil 1 sample: a bit off"),
+        ([ERROR, OFF], [{}, NAN], 1, False, "would spoil 1 sample: a NaN"),
         ([NAN], [NAN], 1, False, "mends nothing"),
-        ([{}], None, 1, False, "all 1 samples pass"),
+        ([{}], None, 1, False, "every sample passes"),
     ],
 )
 def test_the_choice_and_its_reason(native, fitted, cost, decomposed, reason):
     trial = Trial("relu", native, fitted=fitted, costs={"behind": 1, "alone": cost})
     assert trial.is_decomposed(3) == decomposed
     assert reason in trial.reason(3)
+
+
+def test_the_summary_counts_a_sample_once_and_says_if_nothing_is_decomposed():
+    slow = Trial("relu", [OFF | NAN, OFF, {}], costs={"alone": 5})
+    summary = Fit("mock", ["float32"], {}, [slow], 3).summary()
+    assert "relu: 2 of 3 samples (1 nan-inf, 1 value)" in summary
+    assert summary.endswith("2 with the profile, which decomposes no op")
 
 
 def test_an_entry_that_cannot_be_timed_is_taken_only_at_any_price():

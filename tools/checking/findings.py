@@ -19,6 +19,10 @@ from .reproducers import batch_reproducer, replay, reproducer
 from .running.batches import replies_to
 from .source import literal, show_call
 
+_ATEN_IS_OFF = """\
+The result agrees with the exact answer, and aten's does not.
+An op's spec records that as a KnownDifference."""
+
 
 def findings(check: OpCheck, failed: Sequence[Failed]) -> list[Finding]:
     groups: dict[tuple[str, str, str | None], list[Failed]] = {}
@@ -105,7 +109,7 @@ def _finding(check: OpCheck, group: Sequence[Failed], example: Failed, stands: b
         judge=mismatch.judge,
         reproducer=lines,
         reason=check.plan.reason(where),
-        detail=fault.detail if fault else "",
+        detail=fault.detail if fault else _ATEN_IS_OFF * mismatch.is_exact,
     )
 
 

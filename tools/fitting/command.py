@@ -31,7 +31,8 @@ def add_parser(commands: Any) -> None:
         type=float,
         default=3,
         metavar="X",
-        help="the most that an entry may cost, in native times (default 3); inf allows any",
+        help="decompose an op only if that takes at most X times as long as its kernel "
+        "(default 3); inf allows any",
     )
 
 

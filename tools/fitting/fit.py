@@ -65,7 +65,7 @@ class Fit:
             why, after = trial.reason(self.limit), trial.outcome(self.limit)
             if trial.is_decomposed(self.limit):
                 mended.append(f"  {trial.op}: {why}")
-                why = "the entry does not mend these"
+                why = "decomposing it does not mend these"
             if failing := [faults for faults in after if faults]:
                 counts = ", ".join(f"{count} {kind}" for kind, count in kinds(failing).items())
                 wrong.append(f"  {trial.op}: {len(failing)} of {len(after)} samples ({counts})")
@@ -81,7 +81,7 @@ class Fit:
             [
                 *(line for title, xs in sections.items() if xs for line in (title, *xs, "")),
                 f"{self.target}: {sum(map(bool, before))} of {len(before)} samples fail natively, "
-                f"and {left} with the profile",
+                f"and {left} with the profile" + ", which decomposes no op" * (not mended),
             ]
         )
 

@@ -19,6 +19,7 @@ from ..checking.running.replies import Fault, Reply
 from ..checking.running.runner import Runner
 from ..checking.running.state import standard_state
 from ..checking.source import dtype_name
+from ..reports.text import count
 from .timing import SETTINGS, slowdown
 
 Faults = dict[str, str]
@@ -69,17 +70,21 @@ class Trial:
 
     def reason(self, limit: float) -> str:
         if not any(self.native):
-            return f"all {len(self.native)} samples pass"
+            return "every sample passes"
         if not self.has_kernel:
-            entry = "" if self.mended else f"; nor does the entry run: {example(self.fitted or [])}"
+            entry = (
+                ""
+                if self.mended
+                else f"; nor does its decomposition run: {example(self.fitted or [])}"
+            )
             return f"has no kernel: {example(self.native)}{entry}"
         if self.is_too_slow(limit):
-            return f"the entry {self._cost()}, and the limit is {limit:g}"
+            return f"its decomposition {self._cost()}, and --max-slowdown is {limit:g}"
         if self.spoiled:
-            return f"the entry would spoil {len(self.spoiled)}: {example(self.spoiled)}"
+            return f"decomposing it would spoil {_samples(self.spoiled)}: {example(self.spoiled)}"
         if not self.mended:
-            return f"the entry mends nothing: {example(self.fitted or [])}"
-        return f"mends {len(self.mended)} and {self._cost()}; natively {example(self.mended)}"
+            return f"decomposing it mends nothing: {example(self.fitted or [])}"
+        return f"mends {_samples(self.mended)} and {self._cost()}; natively {example(self.mended)}"
 
     def _cost(self) -> str:
         if self.untimed:
@@ -87,7 +92,11 @@ class Trial:
         if not self.costs:
             return "has no native time to beat"
         setting = max(self.costs, key=self.costs.__getitem__)
-        return f"takes {self.costs[setting]:.1f} times as long {setting}"
+        return f"takes {self.costs[setting]:.1f} times as long as the kernel ({setting})"
+
+
+def _samples(some: Sequence[Faults]) -> str:
+    return count(len(some), "sample")
 
 
 def _gravity(faults: Faults) -> int:
@@ -99,11 +108,16 @@ def _gravity(faults: Faults) -> int:
 def example(samples: Sequence[Faults]) -> str:
     """The gravest fault, in its shortest instance."""
     faults = min((x for x in samples if x), key=lambda x: (_gravity(x), len(str(x))))
-    return faults[min(faults, key=lambda kind: _gravity({kind: ""}))]
+    return faults[_gravest(faults)]
 
 
 def kinds(samples: Sequence[Faults]) -> Counter[str]:
-    return Counter(kind for faults in samples for kind in faults)
+    """Each sample counts once, by its gravest fault."""
+    return Counter(map(_gravest, samples))
+
+
+def _gravest(faults: Faults) -> str:
+    return min(faults, key=lambda kind: _gravity({kind: ""}))
 
 
 def try_op(

@@ -35,7 +35,7 @@ _INTRODUCTION = """\
 `make backends` generates this section, from a [fit](backend-authors.md#fit) of each backend in
 float32, with torch {torch}. A cell has the samples that fail natively, with the default fit, and
 with a fit that is allowed any slowdown. All three accept flushed subnormals where the backend's
-profile does. A star marks an op with no kernel, and a dash one that was not fitted.
+profile does. A star marks an op with no kernel.
 """
 
 _SPEED = """\
@@ -106,27 +106,26 @@ def _failing(trials: Sequence[Trial]) -> str:
     return ", ".join(str(sum(map(bool, column))) for column in columns)
 
 
-def _cell(trial: Trial | None) -> str:
-    return "-" if trial is None else _failing([trial]) + r" \*" * (not trial.has_kernel)
+def _cell(trial: Trial) -> str:
+    return _failing([trial]) + r" \*" * (not trial.has_kernel)
 
 
 def render(scored: Sequence[Scored]) -> str:
-    trials = [{trial.op: trial for trial in each.fit.trials} for each in scored]
-    sizes = {op: len(trial.native) for some in trials for op, trial in some.items()}
-    rows = [[op, size, *(_cell(some.get(op)) for some in trials)] for op, size in sizes.items()]
+    by_op = zip(*(each.fit.trials for each in scored), strict=True)
+    rows = [[trials[0].op, len(trials[0].native), *map(_cell, trials)] for trials in by_op]
+    size = sum(len(trial.native) for trial in scored[0].fit.trials)
     totals = [f"**{_failing(each.fit.trials)}**" for each in scored]
-    timed = [each for each in scored if each.networks]
-    times = [[name, *(f"{x.networks[name]:.2f}" for x in timed)] for name in timed[0].networks]
+    times = [[name, *(f"{x.networks[name]:.2f}" for x in scored)] for name in scored[0].networks]
     return "\n".join(
         [
             HEADING,
             _INTRODUCTION.format(torch=torch.__version__),
             *markdown_table(
                 ["Op", "Samples", *(f"{each.title} {each.version}" for each in scored)],
-                [*rows, ["**all**", sum(sizes.values()), *totals]],
+                [*rows, ["**all**", size, *totals]],
             ),
             _SPEED,
-            *markdown_table(["Model", *(each.title for each in timed)], times),
+            *markdown_table(["Model", *(each.title for each in scored)], times),
         ]
     )
 

@@ -1,4 +1,4 @@
-"""The edges that a process has absorbed, by op."""
+"""The edges that a process has met, by op."""
 
 import collections
 import functools
@@ -90,7 +90,7 @@ class Tally:
             for (op, edge, _), count in self._counts.items():
                 totals[op, edge] += int(count)
         rows = sorted((+totals).items())
-        lines = ["primrefs run: " + ("elements absorbed at an edge" if rows else "no edge was met")]
+        lines = ["primrefs run: " + ("elements that met an edge" if rows else "no edge was met")]
         width = max((len(op) for (op, _), _ in rows), default=0)
         lines += [f"  {op:{width}} {count:>12,}  {edge}" for (op, edge), count in rows]
 

@@ -169,7 +169,7 @@ def _story(birth: Cause) -> list[list[object]]:
     rows += _wrapped("values", birth.event)
     if birth.related:
         rows += [[birth.related.role, birth.related], *_wrapped("", birth.related.event)]
-    steps = f", in {count(birth.passes, 'step')}" * bool(birth.passes)
+    steps = f", in {count(birth.passes, 'training step')}" * bool(birth.passes)
     return [*rows, ["reached", _REACHED[birth.reached] + steps]]
 
 

@@ -295,5 +295,6 @@ class Comparison:
                         tolerance[index].item(),
                         distance[index].item(),
                         int(mask.sum()),
+                        bool(self.right[index]),
                     )
                 )

@@ -36,6 +36,8 @@ class Mismatch:
     """The distance from `wanted` that would have passed."""
     ulp: float = math.inf
     elements: int = 1
+    is_exact: bool = False
+    """The result is within its bound of the exact answer, so the fault is aten's."""
 
 
 @dataclass
