@@ -34,11 +34,13 @@ def _sqrt(semantics: Semantics, x: Tensor) -> Solved:
     if x.dtype not in HALVES:
         return Solved(value, gradient, (value,), stand_in=lambda root: root * root)
 
+    is_positive = surely_above(x, 0)
+
     def from_input(upstream: Tensor, x: Tensor) -> Gradients:
         (result,) = in_slabs(lambda g, x: [x.rsqrt_().mul_(0.5).mul_(g)], upstream, x)
-        return [result if surely_above(x, 0) else zero_unless_above_(result, x.abs(), 0)]
+        return [result if is_positive else zero_unless_above_(result, x.abs(), 0)]
 
-    return Solved(value, from_input, copies=[0])
+    return Solved(value, from_input, copies=[0], has_finite_slopes=is_positive)
 
 
 @left_to_aten(sqrt)
