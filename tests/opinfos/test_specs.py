@@ -7,6 +7,7 @@ import torch
 
 from primrefs.opinfos import Pointwise
 from primrefs.opinfos.ops import SPECS
+from primrefs.refs.registry import OPS
 from primrefs.tools import check
 from primrefs.tools.pages import accuracy
 from primrefs.tools.reports.text import render
@@ -20,6 +21,13 @@ def test_the_samples_vary_each_parameter(spec):
     for place, default in enumerate(spec.oracle.defaults, len(spec.oracle.operand_names)):
         varies = any(args[place : place + 1] not in ((), (None,), (default,)) for args in calls)
         assert varies, f"no sample varies argument {place}: yield some from `more=`"
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=lambda spec: spec.name)
+def test_an_op_that_takes_integers_is_checked_on_them(spec):
+    signature = OPS[spec.name].signature
+    takes_integers = signature.integers_to_float or torch.int64 in signature.dtypes
+    assert takes_integers == (torch.int64 in spec.dtypes), "the definition and `dtypes=` disagree"
 
 
 def test_a_parameter_of_none_is_refused_by_name():

@@ -1,6 +1,7 @@
 """`fit`, `check --profile` and `tools.exported`, on a mock backend."""
 
 import math
+import re
 import tomllib
 from dataclasses import replace
 
@@ -122,6 +123,7 @@ def test_a_compiler_that_stalls_on_an_odd_shape_costs_one_sample(tmp_path, monke
     (tmp_path / "stalls.py").write_text(STALLS)
     (trial,) = fit(f"{tmp_path}/stalls.py:target", ["softmax"], max_slowdown=math.inf).trials
     assert [list(faults) for faults in trial.native if faults] == [["timeout"]]
+    assert re.search(r"softmax\(.*\) fails: ", next(filter(None, trial.native))["timeout"])
     assert not any(trial.fitted)
 
 

@@ -119,7 +119,7 @@ def in_one_line(failure: Failed) -> str:
     call = show_call(failure.where.op, [*_excerpts(failure), request.call][0], torch.float32)
     got, wanted = (_show(x, request) for x in (mismatch.got, mismatch.wanted))
     call, got = (textwrap.shorten(text, 80, placeholder=" ...") for text in (call, got))
-    return f"{call} gives {got}, not {wanted}"
+    return f"{call} fails: {got}" if wanted == "a result" else f"{call} gives {got}, not {wanted}"
 
 
 def _describe(check: OpCheck, mismatch: Mismatch) -> str:
