@@ -127,6 +127,15 @@ def test_a_wrong_value_or_gradient_is_not_timed(wrong):
         trial.measure([Contender("ours", wrong, ours=True)])
 
 
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [("relu", ["aten", "stable"]), ("log1mexp", ["aten", "stable"]), ("vector_norm", ["stable"])],
+)
+def test_a_preset_answers_only_for_the_ops_that_it_replaces(monkeypatch, name, ours):
+    monkeypatch.setattr(Trial, "measure", lambda self, field: [x.name for x in field if x.ours])
+    assert parts.backend_row(Task(BY_NAME[name]), "cpu")["figures"] == ours
+
+
 def test_saved_bytes_tell_an_intermediate_from_an_operand():
     trial = Trial(Task(BY_NAME["relu"]), "cpu")
     masking = Contender("mask", lambda x: torch.where(x > 0, x, 0))

@@ -7,10 +7,13 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...decomps.catalog import DEFAULT_OPS
+from ...opinfos.ops import SPECS
 from ..checking.source import dtype_name
 from ..compat.profiling import empty_compile_caches, peak_bytes
 from . import contenders
@@ -55,6 +58,9 @@ def backend_row(task: Task, device: str) -> Row:
         *contenders.compilers(function),
         *contenders.on_torch_decompositions(function, trial.operands),
     ]
+    if SPECS[task.work.op].aten and task.work.op not in DEFAULT_OPS:
+        # `ATEN` leaves such an op to Inductor, whose errors are not ours to answer for.
+        field = [replace(x, ours=False) if x.name == "aten" else x for x in field]
     return task_row(trial, trial.measure(field))
 
 
