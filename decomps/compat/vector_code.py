@@ -123,7 +123,7 @@ def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
 @uses_private_api
 def _converted(kernel: Any, x: Any, dtype: Any, source: Any, *more: Any, **options: Any) -> Any:
     width = _width() if x.is_vec and {dtype, source} == _FLOATS else None
-    if width is None or kernel._get_raw_num_vectors(torch.float32) % 1:
+    if width is None or kernel.tiling_factor * 32 % width:
         return _STOCK["get_to_dtype_expr"](kernel, x, dtype, source, *more, **options)
     parts = _apart(x, source)
     if dtype == torch.float64:
