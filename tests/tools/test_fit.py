@@ -17,7 +17,7 @@ from primrefs.tools.fitting import trials
 from primrefs.tools.fitting.fit import Fit, fit
 from primrefs.tools.fitting.timing import slowdown
 from primrefs.tools.fitting.trials import Trial
-from primrefs.tools.pages import fits
+from primrefs.tools.pages import fits, scoreboard
 from primrefs.tools.pages.scoreboard import reproduces
 
 aten = torch.ops.aten
@@ -175,6 +175,14 @@ def test_a_backends_words_stay_a_comment():
     trial = Trial("relu", [{"error": words}], has_kernel=False, fitted=[{}])
     document = Fit(words, ["float32"], {"exp": words}, [trial], 3).to_toml()
     assert tomllib.loads(document)["ops"] == ["relu"]
+
+
+def test_the_scoreboards_totals_are_of_the_rows_that_it_shows(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0")
+    options = {"dtypes": "float32", "regions": "ordinary", "semantics": "stable"}
+    reports = [tools.check(ops=ops, **options) for ops in ("relu", "relu,sqrt")]
+    score = f"**0 / {reports[0].cells[0].checked}**"
+    assert f"| **all** | {score} | {score} |" in scoreboard.render(reports)
 
 
 def test_the_scoreboard_has_native_beside_fitted():

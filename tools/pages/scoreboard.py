@@ -70,7 +70,8 @@ def render(reports: Sequence[Report]) -> str:
     titles = [_TITLES.get(report.target, report.target) for report in reports]
     ops = [by_op(report) for report in reports]
     scores = [[op, *(_score(cells[op]) for cells in ops)] for op in ops[0]]
-    scores.append(["**all**", *(f"**{_score(report.cells)}**" for report in reports)])
+    shown = ([cell for op in ops[0] for cell in cells[op]] for cells in ops)
+    scores.append(["**all**", *(f"**{_score(cells)}**" for cells in shown)])
     counts = [Counter(finding.kind for finding in report.findings) for report in reports]
     kinds = [[kind, *(count[kind] for count in counts)] for kind in sorted(set().union(*counts))]
     errors = [[op, *(_errors(cells[op]) for cells in ops)] for op in ops[0]]
