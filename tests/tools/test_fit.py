@@ -180,7 +180,7 @@ def test_a_backends_words_stay_a_comment():
 def test_the_scoreboards_totals_are_of_the_rows_that_it_shows(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0")
     options = {"dtypes": "float32", "regions": "ordinary", "semantics": "stable"}
-    reports = [tools.check(ops=ops, **options) for ops in ("relu", "relu,sqrt")]
+    reports = [tools.check(ops=ops, **options) for ops in (["relu"], ["relu", "sqrt"])]
     score = f"**0 / {reports[0].cells[0].checked}**"
     assert f"| **all** | {score} | {score} |" in scoreboard.render(reports)
 
