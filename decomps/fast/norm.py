@@ -37,7 +37,8 @@ def _fits_in_float64(call: Call) -> bool:
 def _in_one_pass(steps: Steps, call: Call, x: Tensor, ord: float, dims: list[int]) -> Traced:
     """An infinite square is a number so large that the sum counts those alone."""
     square = cast(x, torch.float64) * cast(x, torch.float64)
-    total = steps.sum(where(square > _HUGE, _HUGE, square), dims)
+    # Unless it is stored, a short row is summed again in the backward pass, from a saved mask.
+    total = steps.stored(steps.sum(where(square > _HUGE, _HUGE, square), dims))
     length = prims.sqrt(total)
     up, down = scales_for(cast(length, x.dtype))
     scaled, infinities = (cast(y, x.dtype) for y in (length * (up * down), total / _HUGE))
