@@ -40,6 +40,11 @@ _NARROWED = {
 }
 """By a register's width. aten converts between float32 and float64 in a loop over the lanes."""
 
+_HAS_NAN = {
+    256: "_mm256_movemask_ps(_mm256_cmp_ps({0}, {0}, _CMP_UNORD_Q))",
+    512: "_mm512_cmp_ps_mask({0}, {0}, _CMP_UNORD_Q)",
+}
+
 
 def _width() -> int | None:
     """Of a register in bits, on x86. MSVC has no operators for registers."""
@@ -131,17 +136,30 @@ def _converted(kernel: Any, x: Any, dtype: Any, source: Any, *more: Any, **optio
     return _together(list(map(_NARROWED[width].format, parts[::2], parts[1::2])), dtype)
 
 
+def _sum_of_lanes(count: int, width: int) -> str:
+    """aten adds the lanes of a float64 register through memory, with a stall for each."""
+    registers = " + ".join(f"all[{i}]" for i in range(count))
+    lanes = " + ".join(f"(r[{i}] + r[{i + 1}])" for i in range(0, width // 64, 2))
+    return f"__m{width}d r = {registers}; return {lanes};"
+
+
+def _largest_lane(count: int, width: int) -> str:
+    """aten looks for NaN at each halving of the lanes. Once is enough."""
+    has_nan = " | ".join(_HAS_NAN[width].format(f"all[{i}]") for i in range(count))
+    larger = f"[](auto x, auto y) {{ return decltype(x)(_mm{width}_max_ps(x, y)); }}"
+    return f"return {has_nan} ? NAN : at::vec::vec_reduce_all<float, {count}>({larger}, all);"
+
+
+_OVER_LANES = {("sum", "double"): _sum_of_lanes, ("max", "float"): _largest_lane}
+
+
 @uses_private_api
 def _combined(kind: str, total: Any, term: Any, *more: Any, **options: Any) -> Any:
-    """aten adds the lanes of a float64 register through memory, with a stall for each."""
-    call = re.match(r"at::vec::vec_reduce_all<double, (\d+)>", str(term))
-    if call and kind == "sum" and (width := _width()):
-        registers = " + ".join(f"all[{i}]" for i in range(int(call[1])))
-        lanes = " + ".join(f"(r[{i}] + r[{i + 1}])" for i in range(0, width // 64, 2))
-        body = f"__m{width}d r = {registers}; return {lanes};"
-        term = (
-            f"[](auto, at::vec::VectorizedN<double,{call[1]}> all) {{ {body} }}{term[call.end() :]}"
-        )
+    call = re.match(r"at::vec::vec_reduce_all<(\w+), (\d+)>", str(term))
+    if call and (kind, call[1]) in _OVER_LANES and (width := _width()):
+        body = _OVER_LANES[kind, call[1]](int(call[2]), width)
+        lanes = f"at::vec::VectorizedN<{call[1]},{call[2]}> all"
+        term = f"[](auto, {lanes}) {{ {body} }}{term[call.end() :]}"
     return _STOCK["reduction_combine"](kind, total, term, *more, **options)
 
 

@@ -60,6 +60,17 @@ def test_a_float64_sum_takes_every_lane_once(width):
     assert f"__m{width}d r" in code
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("length", [32, 71])
+def test_a_maximum_is_found_in_every_lane(length, dtype, width):
+    is_odd = torch.eye(length, dtype=torch.bool)
+    pairs = [(2, 1), (-1, -math.inf), (math.inf, 1), (math.nan, 1), (math.nan, math.inf)]
+    rows = torch.cat([torch.where(is_odd, *pair) for pair in pairs]).to(dtype)
+    maxima, (code,) = run_and_get_code(compiled(lambda x: x.amax(1)), rows)
+    assert_same(maxima, rows.amax(1))
+    assert f"_mm{width}_max_ps" in code
+
+
 def test_a_vectors_bits_are_cast_in_one_step(width):
     _, (code,) = run_and_get_code(compiled(torch.sigmoid), torch.randn(64))
     assert "std::memcpy((void*)&to" in code
