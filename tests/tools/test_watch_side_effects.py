@@ -126,10 +126,31 @@ def test_backward_passes_leave_no_memory_behind(numerator):
         used(3)
         tracemalloc.start()
         try:
-            early, late = used(3), used(20)
+            early, late = used(3), used(200)
         finally:
             tracemalloc.stop()
-    assert late - early < 20 * 50
+    assert late - early < 200 * 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_no_tensor_waits_for_the_garbage_collector(dtype):
+    def step():
+        meet_every_edge("cpu")
+        ((x * 100).exp() / 0).logsumexp(0).backward()
+
+    x = leaf([0, 2], dtype=dtype)
+    with watch():
+        step()
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            step()
+            gc.collect()
+            waiting = [each for each in gc.garbage if type(each) is torch.Tensor]
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+    assert waiting == []
 
 
 def test_an_accelerator_is_read_once_for_a_batch_of_ops(monkeypatch):

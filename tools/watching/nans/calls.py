@@ -4,12 +4,14 @@ import cmath
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
 
 from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
@@ -91,15 +93,13 @@ def wide_enough(call: Call, dtype: torch.dtype) -> torch.dtype | None:
     def widened(x: Any, wide: torch.dtype) -> Any:
         if isinstance(x, Tensor):
             return as_read.get(id(x), x).to(wide if x.is_floating_point() else x.dtype, copy=True)
-        if isinstance(x, list | tuple):
-            return [widened(each, wide) for each in x]
         return wide if x is dtype else x
 
     for wide in (torch.float32, torch.float64):
         if dtype.is_floating_point and wide.itemsize > dtype.itemsize:
-            args = widened(call.args, wide)
+            args, kwargs = map_aggregate((call.args, call.kwargs), partial(widened, wide=wide))
             try:
-                again = call.op(*args, **{k: widened(x, wide) for k, x in call.kwargs.items()})
+                again = call.op(*args, **kwargs)
             except (RuntimeError, TypeError):
                 return None
             results = every_op.tensors_in([args if again is None else again])
