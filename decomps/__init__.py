@@ -3,8 +3,10 @@
 from .compiled.backends import backend
 from .eager.blocks import suspended, use
 from .eager.process import enable
-from .profile import Profile
-from .registration import register
-from .tables import table
+from .table.profile import Profile
+from .table.registration import register
+
+# Loading the subpackage binds `table` to it, once. This line comes later, so the function stays.
+from .table.tables import table
 
 __all__ = ["Profile", "backend", "enable", "register", "suspended", "table", "use"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..refs.semantics import PRESETS, Semantics, require_semantics
-from .catalog import Ops, Overload, select
+from .table.catalog import Ops, Overload, select
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from support import first_call, has_entry
 
 from primrefs import decomps, refs
-from primrefs.decomps.catalog import DEFAULT_OPS
+from primrefs.decomps.table.catalog import DEFAULT_OPS
 from primrefs.opinfos.ops import SPECS
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

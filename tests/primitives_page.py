@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from primrefs import decomps, refs
-from primrefs.decomps.catalog import DEFAULT_OPS
-from primrefs.decomps.lowering import LOWERINGS
+from primrefs.decomps.table.catalog import DEFAULT_OPS
+from primrefs.decomps.table.lowering import LOWERINGS
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS
 from primrefs.refs.core.routes import Route

@@ -7,10 +7,10 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ...refs.semantics import ATEN, Semantics
-from ..catalog import Ops
 from ..choices import choose
 from ..compat.compilers import Compiler, run_aot_autograd
-from ..profile import Profile, require_profile
+from ..table.catalog import Ops
+from ..table.profile import Profile, require_profile
 from .plan import Plan
 
 

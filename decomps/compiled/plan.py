@@ -13,20 +13,20 @@ from ...refs.compat.tracing import is_symbolic
 from ...refs.core import loss
 from ...refs.core.routes import Route
 from ...refs.semantics import Semantics
-from ..catalog import Overload, select
 from ..choices import Choice
 from ..compat.compilers import sound_caches
 from ..compat.dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
 from ..compat.graphs import keep_in_backward_graph
+from ..eager.overrides import overrides, refs_take
 from ..eager.passes import traced_with_strong_zeros
 from ..eager.scopes import in_force as blocks
-from ..fast.route import Compiled
-from ..fast.steps import Steps
-from ..lowering import LOWERINGS
-from ..lowering.route import Fitted
-from ..overrides import overrides, refs_take
-from ..profile import Profile
-from ..tables import table_of
+from ..kernels.steps import Steps
+from ..kernels.traced import Compiled
+from ..table.catalog import Overload, select
+from ..table.lowering import LOWERINGS
+from ..table.lowering.fitted import Fitted
+from ..table.profile import Profile
+from ..table.tables import table_of
 from .fingerprint import fingerprint
 
 _in_force = ThreadState("primrefs.plan")

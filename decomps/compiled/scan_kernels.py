@@ -14,10 +14,10 @@ from ...refs.compat.tracing import known
 from ...refs.core import Call, fast_path
 from ...refs.ops.scan import logcumsumexp
 from ...refs.semantics import STABLE
-from ..fast.eager.scan import scan_gradients, scanned
-from ..fast.route import Traced
-from ..fast.rows import has_rows, showing_overflow
-from ..fast.steps import Steps
+from ..kernels.rows import has_rows, showing_overflow
+from ..kernels.scan_eager import scan_gradients, scanned
+from ..kernels.steps import Steps
+from ..kernels.traced import Traced
 
 BY_KERNEL = "inductor, by a kernel of ours"
 

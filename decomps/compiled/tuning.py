@@ -11,8 +11,8 @@ from ...refs.compat.tracing import is_symbolic, known
 from ...refs.core.promotion import HALVES
 from ...refs.prims import cast
 from ..compat.graphs import realized
-from ..fast.eager.steps import ZERO_KEEPS_ITS_SIGN
-from ..fast.steps import Steps
+from ..kernels.steps import Steps
+from ..kernels.steps_eager import ZERO_KEEPS_ITS_SIGN
 from .exponentials import exp_by_bits
 from .scan_kernels import BY_KERNEL
 

@@ -13,16 +13,16 @@ from ...refs import prims
 from ...refs.compat.nodes import has_own_rules
 from ...refs.core import Op, routes
 from ...refs.semantics import STABLE, Semantics
-from ..catalog import Ops
 from ..choices import Choice, choose
 from ..compat import autograd
 from ..compat.compilers import backend_being_fed
 from ..compat.dispatcher import EagerHooks, Hook, Kernel, on_fake_tensors, tracing_context
-from ..fast.eager.route import EAGER
-from ..guards.overflow import read_devices
+from ..kernels.untraced import EAGER
 from ..notices import Line, users_line, warn_once
-from ..overrides import eager_overrides, refs_take
+from ..table.catalog import Ops
 from .decorating import Function, inside
+from .guards.overflow import read_devices
+from .overrides import eager_overrides, refs_take
 from .passes import ended_blocks, follow_backward_passes
 from .scopes import STOCK, SUSPENDED, Scope, Settings, in_force
 

@@ -10,13 +10,13 @@ from typing import Any, Self
 from torch.fx import GraphModule
 
 from ...refs.semantics import STABLE, Semantics
-from ..catalog import Ops, select
 from ..choices import Choice, choose
 from ..compat.compilers import replace_inductor
 from ..compiled.inductor import compile_chosen
-from ..guards.overflow import read_devices
 from ..notices import warn_once
+from ..table.catalog import Ops, select
 from .blocks import close_scope, open_scope, settings_for
+from .guards.overflow import read_devices
 from .scopes import in_force
 
 _lock = threading.Lock()

@@ -11,7 +11,9 @@ from support import first_call, inf, of_tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from primrefs import decomps, refs
-from primrefs.decomps.fast.eager import route, small, steps
+from primrefs.decomps.kernels import small
+from primrefs.decomps.kernels import steps_eager as steps
+from primrefs.decomps.kernels import untraced as route
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import OPS
 from primrefs.tools import check, fuzz

@@ -13,7 +13,7 @@ from primrefs import refs
 from primrefs.decomps.compiled import fingerprint as module
 
 
-@pytest.mark.parametrize("path", ["refs/ops/clamp.py", "decomps/lowering/power.py"])
+@pytest.mark.parametrize("path", ["refs/ops/clamp.py", "decomps/table/tables.py"])
 def test_it_changes_with_a_file_in_a_subfolder(path, tmp_path, monkeypatch):
     def of_the_copy():
         return runpy.run_path(module.__file__)["fingerprint"]()

@@ -13,9 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
 from primrefs.decomps import Profile
-from primrefs.decomps.catalog import DEFAULT_OPS
-from primrefs.decomps.lowering.mends import log1p_by_log
-from primrefs.decomps.lowering.route import Fitted
+from primrefs.decomps.table.catalog import DEFAULT_OPS
+from primrefs.decomps.table.lowering.fitted import Fitted
+from primrefs.decomps.table.lowering.stand_ins import log1p_by_log
 from primrefs.opinfos.oracles.expected import ulp
 from primrefs.tools import check
 

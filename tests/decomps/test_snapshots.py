@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, each_spec
 
 from primrefs import refs
-from primrefs.decomps.catalog import DEFAULT_OPS
+from primrefs.decomps.table.catalog import DEFAULT_OPS
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.spec import build_args
 from primrefs.tools.pages.explain import traced_graph

@@ -12,7 +12,7 @@ from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
-from primrefs.decomps.catalog import select
+from primrefs.decomps.table.catalog import select
 from primrefs.opinfos.ops import SPECS
 from primrefs.tools.checking.judging import significant_strides
 

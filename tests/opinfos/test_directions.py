@@ -9,7 +9,7 @@ import torch
 from support import inf
 
 from primrefs import refs
-from primrefs.decomps.fast.route import Compiled
+from primrefs.decomps.kernels.traced import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.expected import VALUE, Expected
 from primrefs.opinfos.oracles.multiprecision import Rounded

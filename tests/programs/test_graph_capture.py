@@ -9,7 +9,7 @@ import torch
 from support import inf, leaf
 
 from primrefs import decomps, tools
-from primrefs.decomps.guards import overflow
+from primrefs.decomps.eager.guards import overflow
 from primrefs.tools.watching.nans import ranges, tracer
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import decomps, refs
-from primrefs.decomps.guards import overflow
+from primrefs.decomps.eager.guards import overflow
 
 T = torch.tensor
 LOG_2 = math.log(2)

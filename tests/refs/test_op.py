@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
-from primrefs.decomps.catalog import Overload
-from primrefs.decomps.entries import Entry
-from primrefs.decomps.fast.route import Compiled, Traced, compiled
-from primrefs.decomps.tables import table_of
+from primrefs.decomps.kernels.traced import Compiled, Traced, compiled
+from primrefs.decomps.table.catalog import Overload
+from primrefs.decomps.table.entries import Entry
+from primrefs.decomps.table.tables import table_of
 from primrefs.refs import prims
 from primrefs.refs.core import elementwise, quirk, variant
 from primrefs.refs.core.routes import Route

@@ -9,7 +9,7 @@ import torch
 from support import inf
 
 from primrefs import refs
-from primrefs.decomps.fast.route import Compiled
+from primrefs.decomps.kernels.traced import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.spec import build_args

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...decomps.catalog import DEFAULT_OPS
+from ...decomps.table.catalog import DEFAULT_OPS
 from ...opinfos.ops import SPECS
 from ..checking.source import dtype_name
 from ..compat.profiling import empty_compile_caches, peak_bytes

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...decomps.catalog import DEFAULT_OPS
-from ...decomps.profile import Profile
+from ...decomps.table.catalog import DEFAULT_OPS
+from ...decomps.table.profile import Profile
 from ...opinfos.foreign import as_spec
 from ...opinfos.ops import SPECS
 from ...opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS

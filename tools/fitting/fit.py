@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...decomps.catalog import DEFAULT_OPS
-from ...decomps.profile import VERSION, Profile, decomposable
+from ...decomps.table.catalog import DEFAULT_OPS
+from ...decomps.table.profile import VERSION, Profile, decomposable
 from ...opinfos.ops import SPECS
 from ..checking.checker import dtypes_named
 from ..checking.running.jobs import with_progress

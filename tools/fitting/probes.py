@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...decomps.lowering.mends import MENDS
+from ...decomps.table.lowering.stand_ins import MENDS
 from ..checking.running.replies import Fault
 from ..checking.running.runner import Runner
 from ..checking.targets.base import Target

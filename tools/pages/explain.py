@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ... import refs
-from ...decomps.lowering import LOWERINGS
+from ...decomps.table.lowering import LOWERINGS
 from ...opinfos.ops import SPECS
 from ...opinfos.spec import OpSpec
 from ...refs.core.routes import Route

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...decomps.catalog import Overload, select
 from ...decomps.compat.autograd import readable_values
 from ...decomps.compat.dispatcher import Kernel
 from ...decomps.eager.blocks import observing
-from ...decomps.guards.overflow import read_devices
-from ...decomps.tables import bind
+from ...decomps.eager.guards.overflow import read_devices
+from ...decomps.table.catalog import Overload, select
+from ...decomps.table.tables import bind
 from ...opinfos.ops import SPECS
 from ...opinfos.oracles.pointwise import Pointwise
 from ...opinfos.oracles.rowwise import Rowwise

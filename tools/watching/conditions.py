@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...decomps.catalog import select
+from ...decomps.table.catalog import select
 from ...opinfos.edges import Edge
 from ...opinfos.ops import SPECS
 from ...opinfos.oracles.pointwise import Pointwise

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...decomps.catalog import select
-from ...decomps.tables import table
+from ...decomps.table.catalog import select
+from ...decomps.table.tables import table
 from ...opinfos.ops import SPECS
 from ...opinfos.oracles.losses import Loss
 from ...opinfos.spec import OpSpec

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ...decomps.compat.dispatcher import Kernel
-from ...decomps.overrides import refs_take
+from ...decomps.eager.overrides import refs_take
 from ...opinfos.spec import OpSpec
 from ..compat import autograd as internals
 from ..compat.every_op import is_tracing

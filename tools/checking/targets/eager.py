@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ....decomps.lowering import LOWERINGS
+from ....decomps.table.lowering import LOWERINGS
 from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
 from ....refs import prims

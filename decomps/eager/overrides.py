@@ -1,0 +1,138 @@
+"""The refs as aten kernels, functional, in place and with `out=`."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from ...refs.compat.tracing import beyond_reverse_mode
+from ...refs.core import Op, outputs
+from ...refs.core.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
+from ...refs.core.routes import Route
+from ...refs.semantics import Semantics
+from ..compat.dispatcher import Kernel, redefines_ops
+from ..compat.operators import arguments
+from ..kernels import small
+from ..kernels.untraced import EAGER, attempt, is_atens, is_tracked, needs_no_hook
+from ..table.catalog import Overload
+from ..table.tables import bind
+from .guards import guarded
+
+Overrides = dict[OpOverload, Kernel]
+
+_DTYPES = frozenset(BOOL + INTEGERS + FLOATS + COMPLEX)
+
+
+def overrides(overloads: Iterable[Overload], semantics: Semantics, route: Route) -> Overrides:
+    """A kernel for each variant of these overloads. Autograd through it gives the gradient.
+
+    One that returns `NotImplemented` leaves the call to torch.
+    """
+    kernels = {}
+    for overload in overloads:
+        if not overload.entry.is_backward:
+            kernels.update(_variants(bind(overload, semantics, route), overload, semantics))
+    return kernels
+
+
+def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Overrides:
+    """`overrides` by the eager fast paths. They are tried before any argument is processed.
+
+    A kernel may also return a `partial`, which makes the result from torch's own kernel.
+    """
+    kernels = {}
+    for overload in overloads:
+        entry, op = overload.entry, overload.entry.op
+        if entry.is_backward or (op is not None and needs_no_hook(op)):
+            continue
+        kernel = bind(overload, semantics, EAGER)
+        if op is None:
+            kernels.update(_variants(kernel, overload, semantics))
+            continue
+        is_own = entry.ref is op.kernel
+        variants = _variants(
+            _fast_first(op, kernel, semantics) if is_own else kernel, overload, semantics
+        )
+        if is_own or not op.aten:
+            variants[overload.functional] = _small_first(op, variants[overload.functional])
+        if is_own and "aten" in op.fast_paths:
+            variants = {key: _aten_first(op, x, semantics) for key, x in variants.items()}
+        kernels.update(variants)
+    return kernels
+
+
+def _variants(functional: Kernel, overload: Overload, semantics: Semantics) -> Overrides:
+    kernel = guarded(functional, overload, semantics)
+    kernels = {overload.functional: kernel}
+    if overload.in_place is not None:
+        kernels[overload.in_place] = _in_place(kernel)
+    if overload.out is not None:
+        kernels[overload.out] = _with_out(kernel, arguments(overload.out)[-1].name)
+    return kernels
+
+
+def _fast_first(op: Op[...], general: Kernel, semantics: Semantics) -> Kernel:
+    @functools.wraps(general)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        result = attempt(op, semantics, args, kwargs)
+        return general(*args, **kwargs) if result is None else result
+
+    return kernel
+
+
+def _small_first(op: Op[...], ours: Kernel) -> Kernel:
+    test, widens = small.test_of(op)
+    if test is None:
+        return ours
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not (small.is_small(args, widens) and test(*args)):
+            return ours(*args, **kwargs)
+        return functools.partial(small.by_aten, args, widens)
+
+    return kernel
+
+
+def _aten_first(op: Op[...], ours: Kernel, semantics: Semantics) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return NotImplemented if is_atens(op, semantics, args) else ours(*args, **kwargs)
+
+    return kernel
+
+
+def _in_place(functional: Kernel) -> Kernel:
+    def kernel(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        operands: Sequence[Any] = [input, *args]
+        if is_tracked(operands) or beyond_reverse_mode():
+            operands = outputs.kept_for_backward(operands)
+        result = functional(*operands, **kwargs)
+        if result is NotImplemented:
+            return NotImplemented
+        return outputs.write_in_place(functional.__name__ + "_", result, input)
+
+    return kernel
+
+
+def _with_out(functional: Kernel, keyword: str) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        out = kwargs.pop(keyword)
+        result = functional(*args, **kwargs)
+        if result is NotImplemented:
+            return NotImplemented
+        return outputs.write_out(functional.__name__, result, out)
+
+    return kernel
+
+
+def refs_take(args: Iterable[object]) -> bool:
+    """Sparse, nested, quantized and masked tensors, and rare dtypes, stay with torch's kernels."""
+    for x in args:
+        if isinstance(x, Tensor):
+            if x.layout != torch.strided or x.is_nested or x.dtype not in _DTYPES:
+                return False
+            if type(x) is not Tensor and redefines_ops(x):
+                return False
+    return True

@@ -1,0 +1,177 @@
+"""softmax and log_softmax.
+
+A gradient of either sums to 0 over its row. The usual formula misses that by a rounding error,
+which at a weight near 1 is the whole answer. Taking the miss out again makes it accurate.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...refs.core.promotion import HALVES
+from ...refs.ops.softmax import log_softmax, softmax
+from ...refs.semantics import Semantics
+from ..compat.aten_kernels import unhooked
+from .logsum_eager import excess, gaps
+from .steps_eager import (
+    aten,
+    exp,
+    exp_for,
+    in_float32,
+    in_slabs,
+    may_read,
+    replace_,
+    rough_exp,
+    surely_above,
+    surely_finite,
+)
+from .untraced import Gradients, Solved, eager
+
+_softmax = unhooked(aten._softmax.default)
+_softmax_backward = unhooked(aten._softmax_backward_data.default)
+
+_SHORT_ROW, _SHORT_HALF_ROW = 16, 4096
+"""aten adds up a row in sequence, and in a longer one the roundings can show."""
+
+
+@eager(softmax)
+def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solved | None:
+    if dtype not in (None, x.dtype) or not -x.ndim <= dim < x.ndim:
+        return None
+    dim %= x.ndim
+    is_half, dims = x.dtype in HALVES, [dim]
+    is_long = x.shape[dim] > (_SHORT_HALF_ROW if is_half else _SHORT_ROW)
+
+    def weights_of(x: Tensor) -> tuple[Tensor, ...]:
+        """The weights, and the rows' maxima unless all of them are known to be finite."""
+        if may_read(x):
+            weights = _softmax(x, dim, False)
+            # aten makes all of a row NaN, or none of it.
+            total = weights.sum(dim, True) if is_long else weights.select(dim, 0)
+            if surely_finite(total):
+                return (weights.div_(total) if is_long else weights,)
+        maximum = x.amax(dim, True)
+        weights = _softmax(gaps(x, maximum, False), dim, False)
+        factor = row_factor(semantics, maximum)
+        return weights.mul_(factor / weights.sum(dim, True) if is_long else factor), maximum
+
+    def gradients(upstream: Tensor, weights: Tensor, maximum: Tensor | None = None) -> Gradients:
+        gradient = _softmax_backward(upstream, weights, dim, weights.dtype)
+        gradient.addcmul_(weights, _miss(gradient, dim), value=-1)
+        return [gradient if maximum is None else flat_in_limits(semantics, gradient, maximum)]
+
+    if not is_half:
+        kept = weights_of(x)
+        solved = Solved(kept[0], gradients, kept, dims, peaks=kept[-1], stand_in=_from_weights)
+        return solved if len(kept) > 1 else _with_finite_rows(solved)
+
+    # The rounded result is too coarse for the gradient.
+    def from_input(upstream: Tensor, x: Tensor) -> Gradients:
+        if has_leader:
+            return gradients(upstream, *weights_of(x))
+        return [_softmax_backward(upstream, _softmax(x, dim, False), dim, x.dtype)]
+
+    # Over any other dimension than the last, aten rounds a half type twice.
+    is_exact = may_read(x) and not is_long and dim == x.ndim - 1
+    value = _softmax(x, dim, False) if is_exact else None
+    largest = math.nan if value is None else value.max().item()
+    has_leader, is_finite = not largest < 0.9, largest == largest
+    if value is None or not is_finite:
+        (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
+    backward = functools.partial(in_slabs, from_input, dims=dims)
+    solved = Solved(value, backward, dims=dims, copies=[0])
+    return _with_finite_rows(solved) if is_finite else solved
+
+
+def _with_finite_rows(solved: Solved) -> Solved:
+    return solved._replace(has_finite_slopes=True, peaks=solved.value.new_empty(0))
+
+
+@eager(log_softmax)
+def _logs(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solved | None:
+    if dtype not in (None, x.dtype) or not -x.ndim <= dim < x.ndim:
+        return None
+    dim %= x.ndim
+    dims, is_half = [dim], x.dtype in HALVES
+
+    def gradients(upstream: Tensor, x: Tensor, rest: Tensor, maximum: Tensor) -> Gradients:
+        """`x` is the input if that is of a half type, and otherwise the result."""
+        if not is_half and surely_above(rest, 0.5) and surely_finite(maximum):
+            weights = rough_exp(x)
+            return [
+                torch.addcmul(upstream, weights, upstream.sum(dim, True), value=-1, out=weights)
+            ]
+        is_finite, top = surely_finite(maximum), maximum if is_half else rest.log1p().neg_()
+        gradient = gradient_of_logs(upstream, gaps(x, top, is_finite), rest, dim)
+        return [gradient if is_finite else flat_in_limits(semantics, gradient, maximum)]
+
+    def backward(upstream: Tensor, x: Tensor, rest: Tensor, maximum: Tensor) -> Gradients:
+        run = in_float32 if surely_above(rest, 0.5) else in_slabs
+        return run(gradients, upstream, x, rest, maximum, dims=dims)
+
+    forward = functools.partial(logs_of, semantics, dim, x.dtype)
+    value, rest, maximum = in_float32(forward, x.contiguous(), dims=dims)
+    if is_half:
+        return Solved(value, backward, (rest, maximum), dims, copies=[0], peaks=maximum)
+    kept = value, rest, maximum
+    return Solved(value, backward, kept, dims, peaks=maximum, stand_in=_from_logs)
+
+
+def logs_of(
+    semantics: Semantics, dim: int, dtype: torch.dtype, x: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-weights, which are `x - maximum - log1p(rest)`, then `rest` and `maximum`."""
+    maximum = x.amax(dim, True)
+    is_finite = surely_finite(maximum)
+    gap = gaps(x, maximum, is_finite)
+    (rest,) = in_slabs(lambda gap: [excess(exp_for(dtype)(gap), [dim])], gap, dims=[dim])
+    shift = rest.log1p() if is_finite else rest.log1p() - row_factor(semantics, maximum).log()
+    return gap.sub_(shift), rest, maximum
+
+
+def gradient_of_logs(upstream: Tensor, gap: Tensor, rest: Tensor, dim: int) -> Tensor:
+    """It overwrites `gap`, which is each element's distance from its row's maximum."""
+    share = upstream.sum(dim, True).div_(-1 - rest)
+    if surely_above(rest, 0.5):
+        return torch.addcmul(upstream, rough_exp(gap, out=gap), share, out=gap)
+    leaders = torch.eq(gap, 0, out=torch.empty_like(gap))
+    gradient = exp(gap, out=gap).mul_(share).add_(upstream)
+    return gradient.addcmul_(leaders, _miss(gradient, dim).mul_(rest <= 0.5), value=-1)
+
+
+def _miss(gradient: Tensor, dim: int) -> Tensor:
+    """An infinite upstream gradient leaves nothing to correct."""
+    return replace_(gradient.sum(dim, True), 0, 0, 0)
+
+
+# Rows whose maximum is not finite.
+
+
+def row_factor(semantics: Semantics, maximum: Tensor) -> Tensor:
+    """1, or 0 for a row that is all -inf, or NaN as the semantics say."""
+    overflowed = 1 if semantics.overflow == "limit" else math.nan
+    masked = 0 if semantics.masked_row == "zeros" else math.nan
+    return replace_(maximum.masked_fill(maximum.isfinite(), 1), math.nan, overflowed, masked)
+
+
+def flat_in_limits(semantics: Semantics, gradient: Tensor, maximum: Tensor) -> Tensor:
+    """A row that is given its limit has no gradient, and one that is NaN has NaN."""
+    by_row = row_factor(semantics, maximum) * 0
+    return torch.where(maximum.isfinite(), gradient, by_row, out=gradient)
+
+
+# The log-weights stand in for the input, from which they differ by a constant in each row.
+
+
+def _from_weights(weights: Tensor, *maximum: Tensor) -> Tensor:
+    absent = weights == 0
+    logs = weights.masked_fill(absent, 1).log().masked_fill(absent, -math.inf)
+    return _from_logs(logs, *maximum) if maximum else logs
+
+
+def _from_logs(logs: Tensor, *by_row: Tensor) -> Tensor:
+    maximum = by_row[-1]
+    return torch.where(maximum.isinf(), maximum, logs)

@@ -1,0 +1,1 @@
+"""`table()` and `register()`: entries, adapters, profiles and lowerings."""
