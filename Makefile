@@ -20,14 +20,14 @@ check-routes: $(INSTALLED)
 	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
 
 bench: $(INSTALLED)
-	$(BIN)/python -m primrefs.tools.bench $(ARGS)
+	$(BIN)/python -m dev.bench $(ARGS)
 
 # The figures of parts that ARGS leaves out stay as they are.
 speed: $(INSTALLED)
 	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[bench,models]"
 	mkdir -p build
-	$(BIN)/python -m primrefs.tools.bench --json build/bench.json $(ARGS)
-	$(BIN)/python -m primrefs.tools.bench.page docs/speed.md build/bench.json docs/speed.csv
+	$(BIN)/python -m dev.bench --json build/bench.json $(ARGS)
+	$(BIN)/python -m dev.bench.page docs/speed.md build/bench.json docs/speed.csv
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 test: $(INSTALLED)
@@ -65,18 +65,19 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --cache-dir .mypy_cache/ci .ci/*.py
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$(CURDIR)" "$$scratch/primrefs" && \
+	ln -s "$(CURDIR)/dev" "$$scratch/dev" && \
 	cd "$$scratch" && MYPYPATH=. "$(abspath $(BIN))/mypy" --config-file primrefs/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" \
-		-p primrefs.refs -p primrefs.decomps -p primrefs.opinfos -p primrefs.tools
+		-p primrefs.refs -p primrefs.decomps -p primrefs.opinfos -p primrefs.tools -p dev
 
 docs: $(INSTALLED)
-	$(BIN)/python -m primrefs.tools.pages.stub refs/__init__.pyi
+	$(BIN)/python -m dev.pages.stub refs/__init__.pyi
 	$(BIN)/ruff format --quiet refs/__init__.pyi
-	$(BIN)/python -m primrefs.tools.reference docs/ops.md
-	$(BIN)/python tests/primitives_page.py docs/primitives.md
+	$(BIN)/python -m dev.pages.reference docs/ops.md
+	$(BIN)/python -m dev.pages.primitives docs/primitives.md
 
 accuracy: $(INSTALLED)
-	$(BIN)/python -c "from primrefs.tools.pages import accuracy; accuracy.main('docs/accuracy.md')"
+	$(BIN)/python -m dev.pages.accuracy docs/accuracy.md
 
 SCORED := aten torch-decomps compile:inductor onnxruntime refs
 
@@ -87,7 +88,7 @@ scoreboard: $(INSTALLED)
 		$(BIN)/primrefs check --target $$target --semantics aten \
 			--json build/scoreboard/$${target#*:}.json > /dev/null || [ $$? = 1 ] || exit; \
 	done
-	$(BIN)/python -m primrefs.tools.scoreboard docs/scoreboard.md \
+	$(BIN)/python -m dev.pages.scoreboard docs/scoreboard.md \
 		$(patsubst %,build/scoreboard/%.json,$(subst compile:,,$(SCORED)))
 
 # Without their dependencies, which would bring another torch and a telemetry package.
@@ -98,7 +99,7 @@ BACKENDS := openvino==2026.5.1 executorch==1.4.1 torchao==0.18.0 ruamel.yaml tab
 backends: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps $(BACKENDS)
 	mkdir -p build/profiles
-	$(BIN)/python -c "from primrefs.tools.pages import fits; fits.main('docs/scoreboard.md', 'build/profiles')"
+	$(BIN)/python -m dev.pages.fits docs/scoreboard.md build/profiles
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -75,12 +75,13 @@ def install(scratch: Path, carried: Path | None) -> None:
     except CannotStart as error:
         raise CannotStart(f"the build, which needs setuptools 70.1, failed: {error}") from error
     unpack(scratch)
+    shutil.copytree(ROOT / "dev", scratch / "site/dev")
 
 
 def fingerprint(machine: Survey) -> str:
     """Saved rows count only for the same code on the same torch and hardware."""
     digest = hashlib.sha256(machine.heading.encode())
-    for name in (*PACKAGES, "tests"):
+    for name in (*PACKAGES, "dev", "tests"):
         for path in sorted((ROOT / name).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

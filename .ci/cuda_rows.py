@@ -67,7 +67,7 @@ def rows_of(step: str, options: argparse.Namespace, machine: Survey, scratch: Pa
     if step == "tests":
         return list(_tests(options, scratch))
     if step == "bench":
-        command = ["-m", "primrefs.tools.bench", "--device", options.device, "--json", RESULT]
+        command = ["-m", "dev.bench", "--device", options.device, "--json", RESULT]
         return [Row(step, " ".join(x), command + x) for x in _bench_options(options, machine)]
     command = ["-c", _PRIMREFS, "check", "--device", options.device, "--jobs=1", "--json", RESULT]
     targets = {
@@ -128,7 +128,7 @@ def _survey_here(device: str, *ops: str) -> Survey:
     hardware = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     heading = f"torch {torch.__version__} and Python {platform.python_version()} on {hardware}"
 
-    work = importlib.import_module("primrefs.tools.bench.work")
+    work = importlib.import_module("dev.bench.work")
     for op in ops:
         if op not in (*work.SPECS, "all"):
             sys.exit(f"unknown op {op!r}; choose from {', '.join(work.SPECS)}")

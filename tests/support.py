@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from dev.entries import dispatched
+from dev.entries import has_entry as has_entry
 from primrefs import decomps
 from primrefs.opinfos.ops import SPECS
-from primrefs.refs.registry import OPS
-from primrefs.tools.compat.overloads import as_dispatched, find_overload
 
 ROOT = Path(__file__).parent.parent
 inf, nan = math.inf, math.nan
@@ -47,20 +47,6 @@ def first_call(spec, dtype=torch.float32):
     """The arguments and keywords of an op's plainest sample, with fresh tensors."""
     args, kwargs = _first_call(spec, dtype)
     return [x.clone() if torch.is_tensor(x) else x for x in args], dict(kwargs)
-
-
-def has_entry(spec):
-    """Whether `decomps.table()` can hold the op."""
-    return spec.aten is not None and not OPS[spec.name].signature.guards_kernel
-
-
-def dispatched(spec, args, kwargs):
-    """The overload that a call of the op's torch function reaches, with its arguments."""
-    packet = getattr(torch.ops.aten, spec.aten_name or spec.name)
-    if through := getattr(spec, "through", None):
-        return through(lambda *xs, **named: (packet.default, xs, named), *args, **kwargs)
-    overload = find_overload(packet, args)
-    return overload, as_dispatched(overload, args), kwargs
 
 
 def through_table(spec):

@@ -11,12 +11,12 @@ import torch
 from planted_faults import FAULTS
 from support import ROOT, run_python
 
+from dev.pages import reference
 from primrefs import decomps, opinfos, refs, tools
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import FUNCTIONS
 from primrefs.tools import check, cli
 from primrefs.tools.cli import main
-from primrefs.tools.pages import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRIMREFS = "import sys; from primrefs.tools.cli import main; sys.exit(main())"

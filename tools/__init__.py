@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .reports.report import Report
+from .checking.reports.report import Report
 
 if TYPE_CHECKING:
     from .checking.checker import check

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .checking import command as check
+from .checking.reports import diff
 from .errors import Interrupted, UsageError
-from .fitting import command as fit
-from .pages import command as explain
-from .reports import diff
-from .running import command as run
+from .explaining import command as explain
+from .fit import command as fit
 from .watching import command as watch
+from .watching.running import command as run
 
 COMMANDS = (check, fit, explain, diff, watch, run)
 """Each has `add_parser(commands)`, which sets `run`. Only `run` may import torch, so that help and

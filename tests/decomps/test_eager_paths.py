@@ -10,17 +10,18 @@ import torch.nn.functional as F
 from support import first_call, inf, of_tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from dev import fuzz
 from primrefs import decomps, refs
 from primrefs.decomps.kernels import small
 from primrefs.decomps.kernels import steps_eager as steps
 from primrefs.decomps.kernels import untraced as route
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import OPS
-from primrefs.tools import check, fuzz
+from primrefs.tools import check
 from primrefs.tools.checking.evaluation import Depth
+from primrefs.tools.checking.reports.text import render
 from primrefs.tools.checking.targets.blocks import Use
 from primrefs.tools.checking.targets.stacking import stacking_key
-from primrefs.tools.reports.text import render
 
 WITH_A_PATH = [spec for spec in SPECS.values() if "eager" in OPS[spec.name].fast_paths]
 each_with_a_path = pytest.mark.parametrize("spec", WITH_A_PATH, ids=lambda spec: spec.name)

@@ -6,7 +6,7 @@ import pytest
 from support import each_spec
 
 from primrefs.tools import check
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.text import render
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from primrefs import refs
 from primrefs.decomps.table.catalog import DEFAULT_OPS
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.spec import build_args
-from primrefs.tools.pages.explain import traced_graph
+from primrefs.tools.explaining.page import traced_graph
 
 
 def assert_snapshot(name, text):

@@ -2,7 +2,6 @@
 
 import itertools
 
-import primitives_page
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from dev.pages import primitives as primitives_page
 from primrefs import decomps, refs
 from primrefs.decomps.table.catalog import select
 from primrefs.opinfos.ops import SPECS

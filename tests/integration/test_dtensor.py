@@ -27,10 +27,11 @@ from primrefs import decomps
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dtensor")
+    paths = os.pathsep.join(map(str, (ROOT / "tests", ROOT)))
     workers = [
         subprocess.Popen(
             [sys.executable, dtensor_worker.__file__, str(rank), str(folder)],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT / "tests")},
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": paths},
         )
         for rank in range(2)
     ]

@@ -8,7 +8,7 @@ from support import each_spec
 from primrefs.opinfos import Pointwise
 from primrefs.opinfos.ops import SPECS
 from primrefs.tools import check
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.text import render
 
 REGIONS = ("ordinary", "special values", "ties", "large offsets", "whole range")
 

@@ -11,8 +11,8 @@ USES = """
 import torch
 from primrefs import decomps, refs, tools
 from primrefs.refs.registry import OPS
-from primrefs.tools.bench.work import works_of
-from primrefs.tools.pages.explain import explain
+from dev.bench.work import works_of
+from primrefs.tools.explaining.page import explain
 
 x, calls = torch.tensor([-1, 0.25, 2], requires_grad=True), []
 OPS["hardshrink"].quirks.append(calls.append)
@@ -40,7 +40,7 @@ def python(tmp_path_factory):
     """Runs Python on the copy."""
     folder = tmp_path_factory.mktemp("copy")
     project, clutter = folder / "primrefs", shutil.ignore_patterns("__pycache__")
-    for name in ("refs", "decomps", "opinfos", "tools", "tests"):
+    for name in ("refs", "decomps", "opinfos", "tools", "dev", "tests"):
         shutil.copytree(ROOT / name, project / name, ignore=clutter)
     shutil.copy(ROOT / "pyproject.toml", project)
     (project / "__init__.py").touch()

@@ -4,7 +4,7 @@ import pytest
 from support import ROOT
 
 from primrefs.tools import check
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.text import render
 
 ROUTES = ROOT / "tests" / "routes"
 

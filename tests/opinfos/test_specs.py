@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 import torch
 
+from dev.pages import accuracy
 from primrefs.opinfos import Pointwise
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import OPS
 from primrefs.tools import check
-from primrefs.tools.pages import accuracy
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.text import render
 
 WITH_PARAMETERS = [s for s in SPECS.values() if getattr(s.oracle, "defaults", None)]
 

@@ -3,7 +3,7 @@
 from support import each_spec
 
 from primrefs.tools import check
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.text import render
 
 
 @each_spec

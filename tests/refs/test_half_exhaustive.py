@@ -2,8 +2,8 @@
 
 import pytest
 
+from dev.exhaustive import UNARY, worst_errors
 from primrefs.opinfos.samples.draws import HALVES
-from primrefs.tools.exhaustive import UNARY, worst_errors
 
 
 @pytest.mark.parametrize("spec", UNARY, ids=lambda spec: spec.name)

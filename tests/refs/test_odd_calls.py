@@ -6,10 +6,10 @@ import pytest
 import torch
 from support import gradients, inf
 
+from dev import fuzz
 from primrefs import refs
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
-from primrefs.tools import fuzz
 from primrefs.tools.checking.evaluation import Depth
 
 

@@ -8,6 +8,7 @@ from support import ROOT, assert_same, leaf
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from dev.pages import stub
 from primrefs import decomps, refs
 from primrefs.decomps.kernels.traced import Compiled, Traced, compiled
 from primrefs.decomps.table.catalog import Overload
@@ -17,7 +18,6 @@ from primrefs.refs import prims
 from primrefs.refs.core import elementwise, quirk, variant
 from primrefs.refs.core.routes import Route
 from primrefs.refs.registry import FUNCTIONS, OPS
-from primrefs.tools.pages import stub
 
 aten = torch.ops.aten
 

@@ -6,7 +6,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -42,7 +41,7 @@ def primrefs(arguments):
 
 def python_m(module, arguments=""):
     def main():
-        runpy.run_module(f"primrefs.tools.{module}", run_name="__main__")
+        runpy.run_module(f"dev.{module}", run_name="__main__")
 
     return status_of(main, arguments)
 
@@ -127,7 +126,7 @@ def test_diff_and_the_scoreboard_read_a_stored_report():
     assert primrefs("diff check.json check.json") == 0
     Path("mended.json").write_text(json.dumps({**read("check.json"), "findings": []}))
     assert primrefs("diff check.json mended.json") == 1
-    assert python_m("scoreboard", "page.md mended.json") == 0
+    assert python_m("pages.scoreboard", "page.md mended.json") == 0
     assert "logaddexp" in Path("page.md").read_text()
 
 
@@ -193,41 +192,3 @@ def test_a_stored_benchmark_report_fills_a_page(part, block):
         assert f"of {len(report['parts'][part])} rows" in page
     else:
         assert page.count(report["parts"][part][0]["work"]) >= len(report["parts"][part])
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "",
-        "--quick --device cpu",
-        "--parts backend,refs,compile,scaling,model,import --ops "
-        + ",".join(Path(__file__).with_name("ops.txt").read_text().split()),
-    ],
-    ids=["defaults", "quick", "parts"],
-)
-def test_the_benchmark_takes_every_flag(flags, capsys):
-    """The file is the last thing that it looks at before it starts to measure."""
-    assert python_m("bench", f"{flags} --json missing/new.json") == 2
-    assert "missing" in capsys.readouterr().err
-
-
-def test_the_fuzzer_takes_every_flag(capsys):
-    assert python_m("fuzz", "--cases 2 --seed 0 --start 1") == 0
-    assert "2 cases" in capsys.readouterr().out
-
-
-def test_the_op_reference_is_written():
-    assert python_m("reference", "page.md") == 0
-    assert "logsumexp" in Path("page.md").read_text()
-
-
-@pytest.mark.parametrize("module", ["exhaustive", "watching.overhead"])
-def test_a_long_command_starts_to_print(module, monkeypatch):
-    def write(text):
-        raise InterruptedError
-
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "transformers", types.SimpleNamespace(AutoModelForCausalLM=None))
-        patch.setattr(sys, "stdout", types.SimpleNamespace(write=write, flush=lambda: None))
-        with pytest.raises(InterruptedError):
-            python_m(module)

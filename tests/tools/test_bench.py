@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dev.bench import __main__ as command
+from dev.bench import contenders, page, parts, programs, summaries, tables, timing, work
+from dev.bench.contenders import Contender
+from dev.bench.profiling import peak_bytes
+from dev.bench.trial import Trial, WrongResult
+from dev.bench.work import Task, works_of
 from primrefs.opinfos.samples.regions import Sample
-from primrefs.tools.bench import __main__ as command
-from primrefs.tools.bench import contenders, page, parts, programs, summaries, tables, timing, work
-from primrefs.tools.bench.contenders import Contender
-from primrefs.tools.bench.trial import Trial, WrongResult
-from primrefs.tools.bench.work import Task, works_of
-from primrefs.tools.compat.profiling import peak_bytes
 
 BY_NAME = {each.name: each for op in work.SPECS for each in works_of(op)}
 

@@ -11,8 +11,8 @@ from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.samples.regions import REGIONS
 from primrefs.opinfos.spec import build_args
 from primrefs.tools import check
-from primrefs.tools.reports.error_profile import ErrorProfile
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.error_profile import ErrorProfile
+from primrefs.tools.checking.reports.text import render
 
 
 @pytest.fixture(scope="module")

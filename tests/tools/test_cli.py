@@ -12,8 +12,8 @@ from support import ROOT, each_spec, run_python
 
 from primrefs.tools import Report, check
 from primrefs.tools.checking import checker
-from primrefs.tools.checking.running import jobs
-from primrefs.tools.checking.running.runner import Runner
+from primrefs.tools.checking.workers import jobs
+from primrefs.tools.checking.workers.runner import Runner
 from primrefs.tools.cli import main
 
 DATA = ROOT / "tests" / "data"

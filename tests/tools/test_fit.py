@@ -9,16 +9,16 @@ import pytest
 import torch
 from bad_habits import PROFILE, target
 
+from dev.pages import fits, scoreboard
+from dev.pages.scoreboard import reproduces
 from primrefs import refs, tools
 from primrefs.decomps import Profile
 from primrefs.tools.checking.targets.loading import load_target
 from primrefs.tools.cli import main
-from primrefs.tools.fitting import trials
-from primrefs.tools.fitting.fit import Fit, fit
-from primrefs.tools.fitting.timing import slowdown
-from primrefs.tools.fitting.trials import Trial
-from primrefs.tools.pages import fits, scoreboard
-from primrefs.tools.pages.scoreboard import reproduces
+from primrefs.tools.fit import trials
+from primrefs.tools.fit.fit import Fit, fit
+from primrefs.tools.fit.timing import slowdown
+from primrefs.tools.fit.trials import Trial
 
 aten = torch.ops.aten
 TINY = torch.finfo(torch.float32).smallest_normal

@@ -8,13 +8,13 @@ import pytest
 import torch
 from support import inf
 
+from dev import fuzz
 from primrefs import refs
 from primrefs.decomps.kernels.traced import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.spec import build_args
 from primrefs.refs.registry import OPS
-from primrefs.tools import fuzz
 from primrefs.tools.checking.evaluation import Depth
 
 

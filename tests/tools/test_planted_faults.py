@@ -7,6 +7,7 @@ import torch
 from planted_faults import FAULTS
 from support import has_entry
 
+from dev.pages.scoreboard import reproduces
 from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.ops import clamp as clamps
@@ -14,8 +15,7 @@ from primrefs.refs.ops import logsum as logsums
 from primrefs.refs.ops import shifting
 from primrefs.tools import check
 from primrefs.tools.checking.op_check import OpCheck
-from primrefs.tools.pages.scoreboard import reproduces
-from primrefs.tools.reports.text import render
+from primrefs.tools.checking.reports.text import render
 
 aten = torch.ops.aten
 

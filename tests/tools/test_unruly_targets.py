@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dev.pages.scoreboard import reproduces
 from primrefs.opinfos.ops import SPECS
 from primrefs.tools import check
-from primrefs.tools.checking.running.state import flushes_subnormals
-from primrefs.tools.pages.scoreboard import reproduces
-from primrefs.tools.reports import html, junit
-from primrefs.tools.reports.text import by_cause, render
+from primrefs.tools.checking.reports import html, junit
+from primrefs.tools.checking.reports.text import by_cause, render
+from primrefs.tools.checking.workers.state import flushes_subnormals
 
 aten = torch.ops.aten
 

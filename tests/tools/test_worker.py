@@ -12,8 +12,8 @@ import torch
 from support import run_python
 
 from primrefs.tools import check
-from primrefs.tools.checking.running import remote, replies
-from primrefs.tools.reports.text import by_cause, render
+from primrefs.tools.checking.reports.text import by_cause, render
+from primrefs.tools.checking.workers import remote, replies
 
 UNRULY = """
 import ctypes, os, signal, sys, threading, time, torch

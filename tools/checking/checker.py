@@ -19,17 +19,17 @@ from ...opinfos.samples.regions import REGIONS
 from ...opinfos.spec import OpSpec
 from ...refs.semantics import PRESETS
 from ..errors import UsageError, unknown
-from ..reports.report import REQUIREMENTS, Cell, EdgeAnswer, Finding, Report
 from .findings import findings
 from .judging import KINDS
 from .known import Failure, load_known, stale_entries
 from .op_check import OpCheck, Plan
-from .running.jobs import in_processes, usual_jobs, with_progress
-from .running.replies import FAULT_KINDS
-from .running.runner import Runner
-from .running.state import standard_state
+from .reports.report import REQUIREMENTS, Cell, EdgeAnswer, Finding, Report
 from .source import dtype_name
 from .targets.base import takes_semantics
+from .workers.jobs import in_processes, usual_jobs, with_progress
+from .workers.replies import FAULT_KINDS
+from .workers.runner import Runner
+from .workers.state import standard_state
 
 DTYPES = {dtype_name(dtype): dtype for dtype in BOOL + INTEGERS + FLOATS + COMPLEX}
 _REGIONS = (*REGIONS, "errors")

@@ -63,9 +63,9 @@ def _check(options: argparse.Namespace) -> int:
     outputs = {name: path for name, path in outputs.items() if path is not None}
     _require_outputs(list(outputs.values()), options)
 
-    from ..reports import html, junit, text
     from . import known
     from .checker import check
+    from .reports import html, junit, text
 
     lists: dict[str, Any] = {
         option: [name for some in given for name in some]

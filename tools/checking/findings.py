@@ -11,13 +11,13 @@ from torch import Tensor
 from ...opinfos.oracles.cases import Arguments
 from ...opinfos.oracles.expected import VALUE
 from ...opinfos.samples.draws import is_inexact
-from ..reports.report import Finding
 from .evaluation import Request
 from .judging import Mismatch
 from .op_check import Failed, OpCheck, Prepared
+from .reports.report import Finding
 from .reproducers import batch_reproducer, replay, reproducer
-from .running.batches import replies_to
 from .source import literal, show_call
+from .workers.batches import replies_to
 
 _ATEN_IS_OFF = """\
 The result agrees with the exact answer, and aten's does not.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..errors import UsageError, unknown
 from ..files import read_document, require_version
-from ..reports.report import Report
+from .reports.report import Report
 
 VERSION = 1
 _MEGABYTES = 8

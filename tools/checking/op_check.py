@@ -14,17 +14,17 @@ from ...opinfos.oracles.cases import Arguments
 from ...opinfos.oracles.expected import VALUE, Quantity
 from ...opinfos.samples.draws import FLOATS
 from ...opinfos.spec import OpSpec, build_args
-from ..reports.error_profile import ErrorProfile
-from ..reports.report import NO_GRADIENT, Cell, EdgeAnswer
 from .answers import edge_requests, show_gradients, show_value
 from .evaluation import Depth, Outcome, Request, evaluate
 from .judging import Judge, Mismatch, Verdict
 from .known import Accepted, Failure
-from .running.batches import replies_to
-from .running.replies import Fault, Reply
-from .running.runner import Runner
-from .running.state import standard_state
+from .reports.error_profile import ErrorProfile
+from .reports.report import NO_GRADIENT, Cell, EdgeAnswer
 from .source import dtype_name, show_call
+from .workers.batches import replies_to
+from .workers.replies import Fault, Reply
+from .workers.runner import Runner
+from .workers.state import standard_state
 
 _T = TypeVar("_T")
 

@@ -9,15 +9,15 @@ from torch import Tensor
 from ...opinfos.ops import SPECS
 from ...opinfos.samples.draws import is_inexact
 from ...opinfos.spec import OpSpec
-from ..reports.report import NO_GRADIENT
 from .evaluation import Request
 from .judging import Mismatch
 from .known import Failure
 from .op_check import OpCheck
-from .running.runner import Runner
+from .reports.report import NO_GRADIENT
 from .source import Snippet, dtype_name, literal, tensor_source
 from .targets.base import Target
 from .targets.loading import variable_for
+from .workers.runner import Runner
 
 _IMPORTS = ("from math import inf, nan", "import torch")
 

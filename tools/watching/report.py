@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from ..reports.text import columns, count
+from ..checking.reports.text import columns, count
 
 FORMAT = "primrefs-watch"
 VERSION = 1

@@ -1,0 +1,1 @@
+"""What only maintainers run: the benchmark, page generators, fuzzer and exhaustive checks."""

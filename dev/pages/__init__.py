@@ -1,0 +1,1 @@
+"""The generators of pages of the manual, and of the type stub."""

@@ -1,1 +1,0 @@
-"""The benchmark: `python -m primrefs.tools.bench`."""

@@ -1,0 +1,1 @@
+"""`primrefs explain`: one op on one screen."""

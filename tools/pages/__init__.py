@@ -1,1 +1,0 @@
-"""Text that is generated from the ops: `explain`, and pages of the manual."""

@@ -1,0 +1,143 @@
+"""The edges that a process has met, by op."""
+
+import collections
+import functools
+import multiprocessing.process
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from ....decomps.compat.autograd import readable_values
+from ....decomps.compat.dispatcher import Kernel
+from ....decomps.eager.blocks import observing
+from ....decomps.eager.guards.overflow import read_devices
+from ....decomps.table.catalog import Overload, select
+from ....decomps.table.tables import bind
+from ....opinfos.ops import SPECS
+from ....opinfos.oracles.pointwise import Pointwise
+from ....opinfos.oracles.rowwise import Rowwise
+from ....opinfos.spec import OpSpec
+from ....refs.compat.nodes import Node, is_cheap_to_read
+from ....refs.core.routes import Route
+from ....refs.idioms import repairs
+from ....refs.semantics import STABLE
+from ...compat import autograd as internals
+from .. import conditions
+
+STRONG_ZERO = "a zero gradient at a slope that is not finite"
+
+Counts = Iterator[tuple[str, str, Tensor]]
+"""An op, an edge, and the number of a call's elements that lie on it."""
+Counter = Callable[[tuple[Any, ...], dict[str, Any]], Counts]
+
+
+class Tally:
+    """Counts from its creation to the end of the process. They stay on their devices till then."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: dict[tuple[str, str, torch.device], Tensor] = {}
+        self._uncounted: dict[str, None] = {}
+        self._started_python = False
+        self._counters = {op: _counter_for(o, op) for o in select("all") for op in o.variants}
+        self._listening = observing({}, None, self._count_call)
+        self._listening.__enter__()
+        repairs.listeners.append(self._count_strong_zeros)
+        sys.addaudithook(self._note_program)
+
+    def _count_call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        counter = self._counters.get(op)
+        if counter is None:
+            return
+        if any(_is_out_of_reach(x) for x in args if isinstance(x, Tensor)):
+            self._uncounted["calls under torch.func, or on tensor subclasses"] = None
+            return
+        try:
+            with internals.unobserved():
+                for name, edge, elements in counter(args, kwargs):
+                    self._add(name, edge, elements)
+        except Exception:
+            # If the arguments are at fault, the program is about to get the op's own error.
+            self._uncounted[f"some calls of {op}"] = None
+
+    def _count_strong_zeros(self, node: Node, elements: Tensor) -> None:
+        self._add(internals.op_of(node).strip("_"), STRONG_ZERO, elements)
+
+    def _add(self, op: str, edge: str, elements: Tensor) -> None:
+        with readable_values(elements) as found, self._lock:
+            if found is not None:
+                key = op, edge, found.device
+                self._counts[key] = found.sum() + self._counts.get(key, 0)
+
+    def _note_program(self, event: str, details: tuple[Any, ...]) -> None:
+        starts = event in ("subprocess.Popen", "os.system")
+        if starts and re.search("python|torchrun", str(details[:2])):
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+            self._started_python |= not any(f"{os.sep}_inductor{os.sep}" in f for f in files)
+
+    def report(self) -> str:
+        read_devices()
+        totals: collections.Counter[tuple[str, str]] = collections.Counter()
+        with self._lock:
+            for (op, edge, _), count in self._counts.items():
+                totals[op, edge] += int(count)
+        rows = sorted((+totals).items())
+        lines = ["primrefs run: " + ("elements that met an edge" if rows else "no edge was met")]
+        width = max((len(op) for (op, _), _ in rows), default=0)
+        lines += [f"  {op:{width}} {count:>12,}  {edge}" for (op, edge), count in rows]
+
+        uncounted = [*self._uncounted]
+        uncounted += ["compiled code"] * internals.has_compiled()
+        uncounted += ["worker processes"] * _has_had_workers()
+        if uncounted:
+            lines.append(f"Not counted: {'; '.join(uncounted)}.")
+        if self._started_python:
+            lines.append(
+                "Not reached: the Python programs that this one started as commands. "
+                "Start them with primrefs run too."
+            )
+        return "\n".join(lines)
+
+
+def _counter_for(overload: Overload, op: OpOverload) -> Counter | None:
+    entry = overload.entry
+    spec = SPECS.get(entry.name)
+    if spec is not None and isinstance(spec.oracle, Pointwise | Rowwise):
+        return functools.partial(_on_stated_edges, spec)
+    if entry.op is not None and not entry.op.aten and op is overload.functional:
+        return functools.partial(_spared_nan, entry.op.name, op, bind(overload, STABLE, Route()))
+    return None
+
+
+def _on_stated_edges(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counts:
+    tracked = [i for i, x in enumerate(args) if isinstance(x, Tensor) and internals.is_tracked(x)]
+    if edges := conditions.edges_that_matter(spec, args, tracked):
+        for edge, elements in conditions.count_elements(spec, args, edges):
+            yield spec.name, edge.name, elements
+
+
+def _spared_nan(
+    name: str, stock: Kernel, ours: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Counts:
+    """A loss has edges that no test of one element or row finds, so torch is asked."""
+    with torch.no_grad():
+        spared = stock(*args, **kwargs).isnan()
+        if not is_cheap_to_read(spared) or spared.any():
+            spared &= ~ours(*args, **kwargs).isnan()
+    yield name, "a result that is NaN on torch", spared.sum()
+
+
+def _is_out_of_reach(x: Tensor) -> bool:
+    return internals.is_transformed(x) or internals.has_own_kernels(x)
+
+
+def _has_had_workers() -> bool:
+    return repr(vars(multiprocessing.process).get("_process_counter")) != "count(1)"
