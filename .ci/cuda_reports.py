@@ -19,13 +19,13 @@ def _checks(results: Sequence[str]) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         for result in results:
             (path := Path(folder, "report.json")).write_text(result, "utf-8")
-            reports.append(_tool("reports.report").Report.load(path))
+            reports.append(_tool("checking.reports.report").Report.load(path))
     joined, *others = reports
     for report in others:
         joined.cells += report.cells
         joined.findings += report.findings
         joined.edges += report.edges
-    text, html = (_tool(f"reports.{kind}").render(joined) for kind in ("text", "html"))
+    text, html = (_tool(f"checking.reports.{kind}").render(joined) for kind in ("text", "html"))
     return {"txt": f"{text}\n", "json": joined.to_json(), "html": html}
 
 
@@ -41,7 +41,7 @@ def _bench(results: Sequence[str]) -> dict[str, str]:
     for report in others:
         for part, rows in report["parts"].items():
             joined["parts"].setdefault(part, []).extend(rows)
-    tables = _tool("bench.page").blocks(joined["parts"])
+    tables = importlib.import_module("dev.bench.page").blocks(joined["parts"])
     text = "".join(f"## {name}\n\n{table}\n\n" for name, table in tables.items())
     return {"txt": text, "json": json.dumps(joined, indent=1) + "\n"}
 

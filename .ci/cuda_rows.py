@@ -98,7 +98,7 @@ def _tests(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 
 
 def _bench_options(options: argparse.Namespace, machine: Survey) -> Iterator[list[str]]:
-    """Every part but the pretrained model's, which would need the network."""
+    """Not `model`, which would need the network, nor `headlines`, which `backend` holds."""
     if options.quick:
         yield ["--quick", *([] if "all" in options.ops else [f"--ops={','.join(options.ops)}"])]
         return
@@ -108,7 +108,7 @@ def _bench_options(options: argparse.Namespace, machine: Survey) -> Iterator[lis
         yield from (["--parts=backend", f"--ops={op}", f"--call={work}"] for work in works)
     for part in ("refs", "compile", "scaling"):
         yield from ([f"--parts={part}", ops] for ops in groups)
-    yield from ([f"--parts={part}"] for part in ("steps", "compiled-steps", "import"))
+    yield from ([f"--parts={part}"] for part in ("steps", "growth", "compiled-steps", "import"))
 
 
 def _in_groups(names: list[str], size: int) -> list[list[str]]:

@@ -55,7 +55,9 @@ def _chosen(what: str, text: str | None, choices: Iterable[str]) -> list[str]:
 
 def _machine(device: str) -> dict[str, Any]:
     on_gpu = torch.device(device).type == "cuda"
-    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    # Not every torch release can name the processor.
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    cpu = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
     return {
         "device": device,
         "hardware": torch.cuda.get_device_name(device) if on_gpu else cpu,

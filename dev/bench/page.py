@@ -22,6 +22,7 @@ from .parts import Row
 _BLOCKS: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
     "eager": {"eager": tables.eager, "eager_summary": summaries.eager},
     "steps": {"steps": tables.steps},
+    "growth": {"growth": tables.growth},
     "compiled-steps": {"compiled_steps": tables.compiled_steps},
     "backend": {
         "backend": tables.backend,
@@ -29,6 +30,7 @@ _BLOCKS: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
         "losses_summary": summaries.losses,
         "headlines": summaries.headlines,
     },
+    "headlines": {"headlines": summaries.headlines},
     "refs": {"refs": tables.refs, "refs_summary": summaries.refs},
     "compile": {"compile": tables.compiling, "compile_summary": summaries.compiling},
     "scaling": {"scaling": tables.scaling, "scaling_summary": summaries.scaling},
@@ -40,6 +42,7 @@ _BLOCKS: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
 _COLUMNS = (
     *("part", "work", "shape", "elements", "dtype", "backward", "contender"),
     *("ms", "spread_ms", "saved_bytes", "extra_bytes", "peak_bytes", "fault"),
+    *("length", "python_bytes"),
     *("hardware", "threads", "torch"),
 )
 
@@ -93,7 +96,7 @@ def chart(rows: Sequence[Row]) -> str:
 def with_rows(data: str, report: Mapping[str, Any]) -> str:
     """CSV with a line for each row and contender. The lines of parts that the report lacks stay."""
     text, before = io.StringIO(), csv.DictReader(io.StringIO(data))
-    if data and before.fieldnames != list(_COLUMNS):
+    if not set(before.fieldnames or ()) <= set(_COLUMNS):
         raise UsageError("the data file has other columns than the benchmark's")
     writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
@@ -114,7 +117,9 @@ def main(page: str, report: str, data: str | None = None) -> None:
     if not isinstance(loaded, dict) or loaded.get("format") != "primrefs-bench":
         raise UsageError(f"{report} is not a report of the benchmark")
     parts = loaded["parts"]
-    files = {Path(page): with_tables(read_text(page), blocks(parts))}
+    machine = "*{hardware}, threads: {threads}, torch {torch}*".format_map(loaded)
+    found = {name: f"{block}\n\n{machine}" for name, block in blocks(parts).items()}
+    files = {Path(page): with_tables(read_text(page), found)}
     if parts.get("backend"):
         files[Path(page).with_suffix(".svg")] = chart(parts["backend"])
     if data is not None:

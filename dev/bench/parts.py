@@ -16,7 +16,7 @@ from primrefs.decomps.table.catalog import DEFAULT_OPS
 from primrefs.opinfos.ops import SPECS
 from primrefs.tools.checking.source import dtype_name
 
-from . import contenders
+from . import contenders, growth
 from .contenders import Contender, Function
 from .profiling import empty_compile_caches, peak_bytes
 from .programs import PROGRAMS, Program
@@ -28,6 +28,18 @@ Row = dict[str, Any]
 Part = Callable[[Sequence[Work], str], Iterator[Row]]
 
 _SCALED = ("clamp", "x ** y", "x ** 1.5", "logsumexp", "softmax")
+_CLAMPS = ("clamp", "clamp_min", "clamp_max", "clamp_min, tensor bound")
+_HALF_MULTIPLES = ("x ** 1.5", "x ** 2.5", "x ** 3.5", "x ** -1.5")
+_BOTH = ("float32", "bfloat16")
+
+HEADLINES = {
+    "`clamp`, `clamp_min`, `clamp_max`, forward and backward": (_CLAMPS, _BOTH, True),
+    "tensor `pow`, float32, forward and backward": (("x ** y",), ("float32",), True),
+    "tensor `pow`, bfloat16, forward": (("x ** y",), ("bfloat16",), False),
+    "`x ** 1.5`, `2.5`, `3.5` and `-1.5`, forward": (_HALF_MULTIPLES, _BOTH, False),
+    "`logsumexp`, forward and backward": (("logsumexp",), _BOTH, True),
+}
+"""The works, dtypes and passes whose rows make up each figure."""
 
 
 def task_row(trial: Trial, figures: Figures) -> Row:
@@ -67,6 +79,18 @@ def backend_row(task: Task, device: str) -> Row:
 
 def backend(works: Sequence[Work], device: str) -> Iterator[Row]:
     return (backend_row(task, device) for task in every_task(works))
+
+
+def headlines(works: Sequence[Work], device: str) -> Iterator[Row]:
+    """The rows and contenders of `backend` that the headline figures need, and no others."""
+    for task in every_task(works):
+        if any(
+            task.work.name in names and dtype_name(task.dtype) in dtypes and task.backward == both
+            for names, dtypes, both in HEADLINES.values()
+        ):
+            trial, function = Trial(task, device), task.applied()
+            field = [contenders.eager(function), *contenders.compilers(function, ["stable"])]
+            yield task_row(trial, trial.measure(field))
 
 
 def refs(works: Sequence[Work], device: str) -> Iterator[Row]:
@@ -176,8 +200,10 @@ def importing(works: Sequence[Work], device: str) -> Iterator[Row]:
 PARTS: dict[str, Part] = {
     "eager": eager,
     "steps": steps,
+    "growth": lambda works, device: growth.rows(device),
     "compiled-steps": functools.partial(steps, compiled=True),
     "backend": backend,
+    "headlines": headlines,
     "refs": refs,
     "compile": compiling,
     "scaling": scaling,

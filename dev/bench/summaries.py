@@ -5,21 +5,8 @@ from collections.abc import Callable, Sequence
 
 from primrefs.opinfos.ops import SPECS
 
-from .parts import Row
+from .parts import HEADLINES, Row
 from .tables import by_size_and_dtype, cost_of_use, losing, markdown, millions, slowdown, speed_up
-
-_CLAMPS = ("clamp", "clamp_min", "clamp_max", "clamp_min, tensor bound")
-_HALF_MULTIPLES = ("x ** 1.5", "x ** 2.5", "x ** 3.5", "x ** -1.5")
-_BOTH = ("float32", "bfloat16")
-
-_HEADLINES = {
-    "`clamp`, `clamp_min`, `clamp_max`, forward and backward": (_CLAMPS, _BOTH, True),
-    "tensor `pow`, float32, forward and backward": (("x ** y",), ("float32",), True),
-    "tensor `pow`, bfloat16, forward": (("x ** y",), ("bfloat16",), False),
-    "`x ** 1.5`, `2.5`, `3.5` and `-1.5`, forward": (_HALF_MULTIPLES, _BOTH, False),
-    "`logsumexp`, forward and backward": (("logsumexp",), _BOTH, True),
-}
-"""The works, dtypes and passes whose rows make up each figure."""
 
 
 def eager(rows: Sequence[Row]) -> str:
@@ -38,7 +25,7 @@ def eager(rows: Sequence[Row]) -> str:
 
 def headlines(rows: Sequence[Row]) -> str:
     lines, means = [], []
-    for name, (works, dtypes, backward) in _HEADLINES.items():
+    for name, (works, dtypes, backward) in HEADLINES.items():
         found = [
             speed_up(row, "stable", ("eager", "inductor"))
             for row in rows
@@ -47,7 +34,7 @@ def headlines(rows: Sequence[Row]) -> str:
         if found:
             means.append(statistics.geometric_mean(found))
             lines.append([name, f"{means[-1]:.2f}", f"{min(found):.2f} to {max(found):.2f}"])
-    if len(means) == len(_HEADLINES):
+    if len(means) == len(HEADLINES):
         lines.append(["geometric mean", f"{statistics.geometric_mean(means):.2f}", ""])
     return markdown(["Work", "Speed-up", "Range over its rows"], lines)
 

@@ -93,6 +93,23 @@ def steps(rows: Sequence[Row]) -> str:
     )
 
 
+def growth(rows: Sequence[Row]) -> str:
+    """Each work has a short row and then a long one. A ratio of 1 is linear growth."""
+
+    def line(short: Row, long: Row) -> list[str]:
+        def ratio(contender: str, figure: str) -> str:
+            small, large = (r["figures"][contender][figure] / r["length"] for r in (short, long))
+            return f"{large / small:.2f}"
+
+        times = (f"{long['figures'][name]['ms']:.0f}" for name in ("eager", "use()"))
+        ours = (ratio("use()", figure) for figure in ("ms", "peak_bytes", "python_bytes"))
+        return [f"{long['length']:,} {long['work']}", *times, ratio("eager", "ms"), *ours]
+
+    growths = ("stock time", "`use()` time", "`use()` tensors", "`use()` Python objects")
+    header = ["Work", "Stock, ms", "`use()`, ms", *(f"Growth: {name}" for name in growths)]
+    return markdown(header, map(line, rows[::2], rows[1::2]))
+
+
 def compiled_steps(rows: Sequence[Row]) -> str:
     names = ("eager", "inductor", "stable")
     times = ("Eager, ms", "Inductor, ms", "`STABLE`, ms")

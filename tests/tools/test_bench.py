@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from dev.bench import __main__ as command
-from dev.bench import contenders, page, parts, programs, summaries, tables, timing, work
+from dev.bench import contenders, growth, page, parts, programs, summaries, tables, timing, work
 from dev.bench.contenders import Contender
 from dev.bench.profiling import peak_bytes
 from dev.bench.trial import Trial, WrongResult
 from dev.bench.work import Task, works_of
 from primrefs.opinfos.samples.regions import Sample
 
+MACHINE = {"hardware": "a CPU", "threads": 2, "torch": "2.13.0"}
 BY_NAME = {each.name: each for op in work.SPECS for each in works_of(op)}
 
 
@@ -217,17 +218,48 @@ def test_the_page_keeps_its_prose_and_the_tables_that_a_report_lacks():
 
 def test_the_data_file_keeps_the_parts_that_a_report_lacks(tmp_path):
     text, report, data = (tmp_path / name for name in ("page.md", "report.json", "data.csv"))
-    text.write_text("")
+    text.write_text("<!-- import -->\n<!-- end -->\n")
     for part, ms in [("model", 1.0), ("import", 2.0), ("model", 3.0)]:
         found = {part: [row("a, b", eager=ms)]}
-        report.write_text(json.dumps({"format": "primrefs-bench", "threads": 2, "parts": found}))
+        report.write_text(json.dumps({"format": "primrefs-bench", **MACHINE, "parts": found}))
         page.main(text, report, data)
     lines = csv.DictReader(data.read_text().splitlines())
     assert [(x["part"], x["work"], x["ms"], x["threads"]) for x in lines] == [
         ("import", "a, b", "2", "2"),
         ("model", "a, b", "3", "2"),
     ]
+    assert "*a CPU, threads: 2, torch 2.13.0*" in text.read_text()
     data.write_text("someone,else\n")
     with pytest.raises(ValueError, match="other columns"):
         page.main(text, report, data)
     assert data.read_text() == "someone,else\n"
+
+
+def test_growth_measures_each_rollout_at_both_lengths(monkeypatch):
+    monkeypatch.setattr(growth, "LENGTHS", (2, 6))
+    monkeypatch.setattr(growth, "BUDGET", 0)
+    rows = list(parts.PARTS["growth"]([], "cpu"))
+    assert [row["length"] for row in rows] == [2, 6] * 3
+    for short, long in zip(rows[::2], rows[1::2], strict=True):
+        assert long["figures"]["use()"]["peak_bytes"] > short["figures"]["use()"]["peak_bytes"]
+
+
+def test_growth_tells_linear_from_quadratic():
+    def sized(length):
+        linear = dict.fromkeys(("ms", "peak_bytes", "python_bytes"), length)
+        figures = {"eager": linear, "use()": linear | {"ms": length**2}}
+        return {"work": "steps", "length": length, "figures": figures}
+
+    assert "| 1.00 | 10.00 | 1.00 | 1.00 |" in tables.growth([sized(10), sized(100)])
+
+
+def test_the_headline_part_has_the_rows_of_every_headline(monkeypatch):
+    timed = {name: {"ms": 1} for name in ("eager", "inductor", "stable")}
+    monkeypatch.setattr(
+        Trial, "measure", lambda self, field: {c.name: timed[c.name] for c in field}
+    )
+    for shape in work.SHAPES:
+        monkeypatch.setitem(work.SHAPES, shape, ((8, 32), 1))
+    rows = list(parts.headlines(list(BY_NAME.values()), "cpu"))
+    assert "| geometric mean | 1.00 |" in summaries.headlines(rows)
+    assert {row["op"] for row in rows} == {"clamp", "clamp_min", "clamp_max", "pow", "logsumexp"}
