@@ -20,12 +20,13 @@ class Semantics:
     """What becomes of a bound that the dtype cannot hold. aten wraps it, or raises."""
     masked_row: Literal["zeros", "aten"] = "zeros"
     """The weights of a softmax row that is all -inf. aten gives NaN."""
-    overflow: Literal["limit", "nan", "aten"] = "limit"
-    """A softmax or log-sum row that holds +inf. In the limit, the +inf share its weight. `"nan"`
-    leaves the row as torch has it. `"aten"` does so too, but a log-sum has the limit's gradient."""
+    overflow: Literal["nan", "limit", "aten"] = "nan"
+    """+inf in a softmax or log-sum row, or an infinite element of a norm. As in torch, a softmax is
+    NaN there and so is the gradient. Under `"limit"` the infinite elements share the weight."""
     zero_weight: Literal["wins", "aten"] = "wins"
-    """Whether a term of weight 0 adds nothing to a loss, even an infinite one, and a mean over no
-    weight is 0. aten gives NaN for both."""
+    """Whether a term of weight 0 adds nothing to a loss, even an infinite one. aten gives NaN."""
+    empty_mean: Literal["nan", "zero", "aten"] = "nan"
+    """The mean of a loss over no element, or over no label that counts. Its gradient is 0."""
     complex_edges: Literal["stated", "aten"] = "stated"
     """Whether a complex NaN always gives NaN, and a complex `1 ** inf` is always 1."""
     hidden_nan: Literal["nan", "aten"] = "nan"
@@ -49,7 +50,7 @@ class Semantics:
 
 
 STABLE = Semantics()
-"""The same answers on every torch release and device, and no NaN born in a gradient."""
+"""The same answers on every torch release and device, and finite gradients at masks and ties."""
 
 ATEN = Semantics(**dict.fromkeys(vars(STABLE), "aten"))  # type: ignore[arg-type]
 """The conventions of the installed torch."""

@@ -32,6 +32,10 @@ from .fingerprint import fingerprint
 _in_force = ThreadState("primrefs.plan")
 
 
+def _is_noise(overload: Overload) -> bool:
+    return overload.entry.name == "exponential"
+
+
 @dataclass(frozen=True)
 class Plan:
     semantics: Semantics
@@ -52,13 +56,17 @@ class Plan:
     def table(self) -> dict[OpOverload, Kernel]:
         usual = Compiled(LOWERINGS, steps=self.steps, differentiable=False)
         route = Fitted.to(self.profile) if self.profile else usual
-        return table_of(self.overloads, self.semantics, route)
+        # Only a profile says that the compiler may lack torch's own kernel for noise.
+        overloads = [o for o in self.overloads if self.profile or not _is_noise(o)]
+        return table_of(overloads, self.semantics, route)
 
     def _has_own_gradient(self, overload: Overload) -> bool:
         """Whether its gradient, under these semantics, is not torch's own formula."""
         if self.profile and not self.profile.gradients:
             return False
         op = overload.entry.op
+        if _is_noise(overload):
+            return not self.profile
         if op is not None and isinstance(op.signature, loss):
             return True  # Autograd would take a composite apart before the table could see it.
         conventions = ("edge_gradients", *(() if op is None else op.signature.conventions))

@@ -21,7 +21,6 @@ from ..kernels.untraced import EAGER
 from ..notices import Line, users_line, warn_once
 from ..table.catalog import Ops
 from .decorating import Function, inside
-from .guards.overflow import read_devices
 from .overrides import eager_overrides, refs_take
 from .passes import ended_blocks, follow_backward_passes
 from .scopes import STOCK, SUSPENDED, Scope, Settings, in_force
@@ -85,8 +84,6 @@ class Block:
         in_force.local.set(tuple(s for s in stack if s.is_open))
         if self._settings.strong_zeros and scope in stack:
             ended_blocks.remember(scope.first_node)
-        if not in_force.stack():
-            read_devices()
 
     def __call__(self, function: _F) -> _F:
         self._unused_since = None

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ...refs import prims
 from ...refs.compat.tracing import beyond_reverse_mode
 from ...refs.core import Op, outputs
 from ...refs.core.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
 from ...refs.core.routes import Route
+from ...refs.idioms.noise import without_zeros
 from ...refs.semantics import Semantics
 from ..compat.dispatcher import Kernel, redefines_ops
 from ..compat.operators import arguments
@@ -19,7 +21,7 @@ from ..kernels import small
 from ..kernels.untraced import EAGER, attempt, is_atens, is_tracked, needs_no_hook
 from ..table.catalog import Overload
 from ..table.tables import bind
-from .guards import guarded
+from .ties import passing_finite_ties
 
 Overrides = dict[OpOverload, Kernel]
 
@@ -65,13 +67,22 @@ def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Over
 
 
 def _variants(functional: Kernel, overload: Overload, semantics: Semantics) -> Overrides:
-    kernel = guarded(functional, overload, semantics)
+    if overload.entry.name == "exponential":
+        return {op: functools.partial(_torchs_samples, op) for op in overload.variants}
+    kernel, op = functional, overload.entry.op
+    if op and "clamp_tie" in op.signature.conventions and semantics.clamp_tie == "input":
+        kernel = passing_finite_ties(kernel)
     kernels = {overload.functional: kernel}
     if overload.in_place is not None:
         kernels[overload.in_place] = _in_place(kernel)
     if overload.out is not None:
         kernels[overload.out] = _with_out(kernel, arguments(overload.out)[-1].name)
     return kernels
+
+
+def _torchs_samples(op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """A seed gives the samples that it gives on torch. A table alone has to draw its own."""
+    return without_zeros(prims.stock(functools.partial(op, *args, **kwargs)))
 
 
 def _fast_first(op: Op[...], general: Kernel, semantics: Semantics) -> Kernel:

@@ -16,7 +16,6 @@ from ..compiled.inductor import compile_chosen
 from ..notices import warn_once
 from ..table.catalog import Ops, select
 from .blocks import close_scope, open_scope, settings_for
-from .guards.overflow import read_devices
 from .scopes import in_force
 
 _lock = threading.Lock()
@@ -55,7 +54,6 @@ class Enabled:
             _enabled.remove(self)
             _publish()
         close_scope(self._scope)
-        read_devices()
 
     def __enter__(self) -> Self:
         return self

@@ -75,7 +75,7 @@ def _cross_entropy(
         divisor = divisor.masked_fill(divisor == 0, math.inf)
     kept = (rest.new_full((), divisor) if isinstance(divisor, int) else divisor, maximum, rest)
     copies = [0, 1] if smoothing and target.is_floating_point() else [0]
-    return Solved(value.to(x.dtype), backward, (*kept, *rows), copies=copies, peaks=maximum)
+    return Solved(value.to(x.dtype), backward, (*kept, *rows), copies=copies)
 
 
 @dataclass

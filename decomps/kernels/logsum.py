@@ -6,7 +6,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ...refs.core import Call
-from ...refs.ops.logsum import logaddexp, logaddexp2, logsumexp, shows_overflow
+from ...refs.ops.logsum import logaddexp, logaddexp2, logsumexp
+from ...refs.ops.overflow import shows_overflow
 from ...refs.prims import all_of, any_of, isnan, log1p, where
 from .rows import excess, gaps, has_rows, showing_overflow
 from .steps import Steps

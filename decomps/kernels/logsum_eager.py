@@ -72,8 +72,8 @@ def _logsumexp(
         share, is_finite = upstream / (rest + 1), surely_finite(maximum)
         gap = gaps(x, maximum, is_finite)
         result = rough_exp(gap, out=gap).mul_(share if is_finite else _in_limits(maximum, share))
-        if semantics.overflow == "nan" and not is_finite:
-            result.masked_fill_(x == math.inf, math.nan)
+        if semantics.overflow != "limit" and not is_finite:
+            result.masked_fill_((x == math.inf) & (upstream != 0), math.nan)
         return [result]
 
     def backward(upstream: Tensor, x: Tensor, maximum: Tensor, rest: Tensor) -> Gradients:
@@ -81,9 +81,7 @@ def _logsumexp(
 
     maximum, rest = in_slabs(functools.partial(totals, dims, x.dtype), x, dims=dims)
     value = rest.log1p().add_(maximum).to(x.dtype).contiguous()
-    return Solved(
-        value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims, peaks=maximum
-    )
+    return Solved(value if keepdim else value.squeeze_(dims), backward, (maximum, rest), dims)
 
 
 def _add_in_log_space(
@@ -100,8 +98,8 @@ def _add_in_log_space(
         share = upstream / (of_a + of_b)
         if not is_finite:
             share = _in_limits(high, share)
-            if semantics.overflow == "nan":
-                share.masked_fill_((a == math.inf) & (b == math.inf), math.nan)
+            if semantics.overflow != "limit":
+                share.masked_fill_((a == math.inf) & (b == math.inf) & (upstream != 0), math.nan)
         return of_a.mul_(share), of_b.mul_(share)
 
     return Solved(kernel(a, b), lambda *given: in_slabs(gradients, *given))

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.core import Call, fast_path
 from ...refs.ops.norm import vector_norm
+from ...refs.ops.overflow import shows_overflow
 from ...refs.prims import any_of, cast, isinf, where
 from .roots import scales_for
 from .rows import has_rows
@@ -26,7 +27,7 @@ def _in_two_passes(steps: Steps, call: Call, x: Tensor, ord: float, dims: list[i
     up, down = scales_for(steps.amax(prims.abs(x), dims))
     y = x * (up * down)
     infinities = steps.sum(where(isinf(x), 1, prims.constant(0, x)), dims, exact=True)
-    return _traced(steps, prims.sqrt(steps.sum(y * y, dims)), up, down, infinities)
+    return _traced(steps, call, prims.sqrt(steps.sum(y * y, dims)), up, down, infinities)
 
 
 def _fits_in_float64(call: Call) -> bool:
@@ -42,15 +43,18 @@ def _in_one_pass(steps: Steps, call: Call, x: Tensor, ord: float, dims: list[int
     length = prims.sqrt(total)
     up, down = scales_for(cast(length, x.dtype))
     scaled, infinities = (cast(y, x.dtype) for y in (length * (up * down), total / _HUGE))
-    return _traced(steps, scaled, up, down, infinities)
+    return _traced(steps, call, scaled, up, down, infinities)
 
 
-def _traced(steps: Steps, scaled: Tensor, up: Tensor, down: Tensor, infinities: Tensor) -> Traced:
+def _traced(
+    steps: Steps, call: Call, scaled: Tensor, up: Tensor, down: Tensor, infinities: Tensor
+) -> Traced:
     """`scaled` is the norm times `up` and `down`, and is infinite only if an element is."""
 
     def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
         factor = where(any_of(scaled == 0, scaled == math.inf), 0, upstream / scaled)
-        share = where(scaled == math.inf, upstream / infinities, factor)
+        of_infinity = math.nan if shows_overflow(call) else upstream / infinities
+        share = where(scaled == math.inf, of_infinity, factor)
         # Unless they are stored, a row's numbers are worked out again for each of its vectors.
         share, factor, first, last = map(steps.stored, (share, factor, up, down))
         slope = where(

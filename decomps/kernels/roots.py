@@ -8,6 +8,7 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.core import Call
 from ...refs.ops.guarding import larger_size
+from ...refs.ops.overflow import shows_overflow
 from ...refs.ops.roots import hypot, sqrt
 from ...refs.prims import all_of, any_of, isinf, isnan, where
 from .steps import Steps
@@ -43,6 +44,7 @@ def _hypot(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
         a, b = x * (up * down), y * (up * down)
         inverse = prims.reciprocal(prims.sqrt(a * a + b * b))
         share = where(prims.abs(x) == prims.abs(y), upstream * 0.5, upstream)
+        share = where(upstream == 0, upstream, math.nan) if shows_overflow(call) else share
 
         flat = any_of(all_of(x == 0, y == 0), isinf(x), isinf(y), upstream == 0)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.compat.tracing import known
 from ...refs.core import Call
-from ...refs.ops.logsum import shows_overflow
-from ...refs.prims import where
+from ...refs.ops.overflow import shows_overflow
+from ...refs.prims import all_of, where
 from .steps import Steps
 
 
@@ -21,8 +21,10 @@ def has_rows(call: Call) -> bool:
 
 
 def showing_overflow(call: Call, x: Tensor, gradient: Tensor) -> Tensor:
-    """`gradient`, with NaN where `x` is +inf if the semantics ask for that."""
-    return where(x == math.inf, math.nan, gradient) if shows_overflow(call) else gradient
+    """`gradient`, with NaN where `x` is +inf and it is not 0, unless the limit is asked for."""
+    if not shows_overflow(call):
+        return gradient
+    return where(all_of(x == math.inf, gradient != 0), math.nan, gradient)
 
 
 def gaps(x: Tensor, maximum: Tensor) -> Tensor:

@@ -65,8 +65,8 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
 
     if not is_half:
         kept = weights_of(x)
-        solved = Solved(kept[0], gradients, kept, dims, peaks=kept[-1], stand_in=_from_weights)
-        return solved if len(kept) > 1 else _with_finite_rows(solved)
+        solved = Solved(kept[0], gradients, kept, dims, stand_in=_from_weights)
+        return solved._replace(has_finite_slopes=len(kept) == 1)
 
     # The rounded result is too coarse for the gradient.
     def from_input(upstream: Tensor, x: Tensor) -> Gradients:
@@ -82,12 +82,7 @@ def _weights(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> So
     if value is None or not is_finite:
         (value,) = in_slabs(lambda x: weights_of(x)[:1], x.contiguous(), dims=dims)
     backward = functools.partial(in_slabs, from_input, dims=dims)
-    solved = Solved(value, backward, dims=dims, copies=[0])
-    return _with_finite_rows(solved) if is_finite else solved
-
-
-def _with_finite_rows(solved: Solved) -> Solved:
-    return solved._replace(has_finite_slopes=True, peaks=solved.value.new_empty(0))
+    return Solved(value, backward, dims=dims, copies=[0], has_finite_slopes=is_finite)
 
 
 @eager(log_softmax)
@@ -115,9 +110,9 @@ def _logs(semantics: Semantics, x: Tensor, dim: int, dtype: Any = None) -> Solve
     forward = functools.partial(logs_of, semantics, dim, x.dtype)
     value, rest, maximum = in_float32(forward, x.contiguous(), dims=dims)
     if is_half:
-        return Solved(value, backward, (rest, maximum), dims, copies=[0], peaks=maximum)
+        return Solved(value, backward, (rest, maximum), dims, copies=[0])
     kept = value, rest, maximum
-    return Solved(value, backward, kept, dims, peaks=maximum, stand_in=_from_logs)
+    return Solved(value, backward, kept, dims, stand_in=_from_logs)
 
 
 def logs_of(

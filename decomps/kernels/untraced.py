@@ -1,7 +1,6 @@
 """The route of a block: how a fast path takes a definition's place in eager code."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,8 +39,6 @@ class Solved(NamedTuple):
     """The places of the operands that torch does not save, and so a program may overwrite."""
     has_finite_slopes: bool = False
     """They are known to be, so strong zeros need not look at the gradient."""
-    peaks: Tensor | None = None
-    """A few numbers, with +inf among them if that is the maximum of a row."""
     stand_in: Callable[..., Tensor] | None = None
     """If given, the one operand is neither saved nor passed to `backward`. From `kept`, this makes
     a tensor at which the definition has the same derivatives."""
@@ -90,7 +87,6 @@ def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any)
     solved: Solved | None = without_grad(path.function, semantics, *args, **kwargs)
     if solved is None:
         return None
-    _thread.peaks = solved.peaks
     if not is_tracked(operands):
         return solved.value
     solved, operands = _safe_to_save(solved, operands)
@@ -111,22 +107,6 @@ def _safe_to_save(solved: Solved, operands: list[Tensor]) -> tuple[Solved, list[
         return solved, operands
     kept = tuple(copies.get(id(x), x) for x in solved.kept)
     return solved._replace(kept=kept), [copies.get(id(x), x) for x in operands]
-
-
-class _Thread(threading.local):
-    peaks: Tensor | None = None
-
-
-_thread = _Thread()
-
-
-def forget_peaks() -> None:
-    _thread.peaks = None
-
-
-def peaks_or(input: Tensor) -> Tensor:
-    """Where to look for +inf after a call. If a fast path took it, that spares a pass."""
-    return input if _thread.peaks is None else _thread.peaks
 
 
 def _are_alike(op: Op[...], first: Tensor, *others: Tensor) -> bool:

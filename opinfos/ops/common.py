@@ -22,6 +22,9 @@ def use_the_ref(name: str, selected_by: str | None = None) -> str:
     return f'call refs.{name}, or run the code under decomps.use(ops=["{selected_by or name}"])'
 
 
+FIND_THE_OVERFLOW = "an earlier op overflowed: compute it in a wider dtype, or scale its input down"
+
+
 def nan_operand(*example: Any) -> Edge:
     gradient = (ANY,) * len(example)
     return Edge("an operand is NaN", any_nan, example, "The value is NaN.", nan, gradient)

@@ -135,9 +135,7 @@ OPS = [
         samples=_samples,
         bounds=Bounds(value=3, gradient=4, second=8),
         edges=[
-            mean_of_nothing(
-                "cross_entropy", "the mean is over no counted label", [[1, 2]], _labels([-100])
-            ),
+            mean_of_nothing("the mean is over no counted label", [[1, 2]], _labels([-100])),
             Edge(
                 "the label is ignored",
                 lambda x, shares, used, _: ~used.any(-1),
@@ -173,13 +171,20 @@ OPS = [
                 convention="value",
             ),
             Edge(
+                "a row of weight 0 holds +inf",
+                lambda x, shares, *others: (row_maximum(x) == inf) & (shares == 0).all(-1),
+                ([[inf, 0]], [[0, 0]]),
+                "Its loss is NaN, as in torch.",
+                value=nan,
+                gradient=(ANY, ANY, ANY),
+            ),
+            Edge(
                 "the row holds +inf",
                 lambda x, *others: row_maximum(x) == inf,
                 ([[inf, inf, 0]], _labels([1])),
-                "The +inf share the probability, and the logits have no gradient. torch gives NaN.",
-                gradient=(0, None, None),
-                second={(0, 0): 0},
-                convention="value",
+                "Its loss is NaN, and so is its gradient, as in torch.",
+                value=nan,
+                gradient=(nan, ANY, ANY),
             ),
             Edge(
                 "a class of weight 0 has a logit of -inf",

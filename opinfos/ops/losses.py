@@ -39,14 +39,14 @@ def through_aten(oracle: Loss, names: str, keyword: str | None = None) -> Callab
     return through
 
 
-def mean_of_nothing(name: str, what: str, *example: Any) -> Edge:
+def mean_of_nothing(what: str, *example: Any) -> Edge:
     return Edge(
         what,
         lambda *operands: operands[-1] == 0,
         example,
-        "The mean is 0, with no gradient. torch gives NaN.",
+        "The mean is NaN, as in torch, with a gradient of 0.",
         convention="value",
-        cure=use_the_ref(name),
+        cure="skip a batch that has nothing to average",
     )
 
 
@@ -203,7 +203,7 @@ KL_DIV = OpSpec(
             value=lambda x, *others: -x,
             gradient=(lambda x, t, logs, _: -_probability(t, logs), lambda x, *others: -x),
         ),
-        mean_of_nothing("kl_div", "the mean is over no elements", [], []),
+        mean_of_nothing("the mean is over no elements", [], []),
     ],
     known=NARROW_STEPS,
     bad_calls=[
@@ -315,7 +315,7 @@ BINARY_CROSS_ENTROPY = OpSpec(
             gradient=(lambda x, *others: _share_against(x, *others) * x.sign(), _slope_against),
             convention="value",
         ),
-        mean_of_nothing("binary_cross_entropy_with_logits", "the mean is over no elements", [], []),
+        mean_of_nothing("the mean is over no elements", [], []),
     ],
     known=[
         KnownDifference(

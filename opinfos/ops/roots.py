@@ -66,8 +66,8 @@ def _hypot_scale(at: Situation) -> Scale:
     return Scale(at.tiny / at.value if at.quantity.kind == "second" else 0.0)
 
 
-def _share(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(x.isinf(), x.sign() / (1 + y.isinf()), 0)
+def _lost(x: Tensor) -> Tensor:
+    return torch.where(x.isinf(), nan, 0).double()
 
 
 def _length_out_of_range(case: Case) -> Tensor:
@@ -109,9 +109,9 @@ _HYPOT = OpSpec(
             "an operand is infinite",
             lambda x, y: x.isinf() | y.isinf(),
             ([-inf, inf], [1, inf]),
-            "The value is inf. The infinite operands share the gradient.",
+            "The value is inf. The gradient of an infinite operand is NaN, as in torch.",
             value=inf,
-            gradient=(_share, lambda x, y: _share(y, x)),
+            gradient=(lambda x, y: _lost(x), lambda x, y: _lost(y)),
         ),
     ],
     known=[

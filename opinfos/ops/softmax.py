@@ -17,6 +17,7 @@ from ..samples.regions import RowSamples, Sample
 from ..spec import BadCall, Bounds, OpSpec
 from .common import (
     DIM_OUT_OF_RANGE,
+    FIND_THE_OVERFLOW,
     HALF_PRECISION_BACKWARD,
     inf,
     nan,
@@ -31,10 +32,6 @@ def _scale(at: Situation) -> Scale:
     if at.quantity.kind == "value":
         return Scale(amplification=exponential_tail(at.exact))
     return derivative_scale(at)
-
-
-def _shares(rows: Tensor) -> Tensor:
-    return (rows == inf) / (rows == inf).double().sum(-1, keepdim=True)
 
 
 def _with_dtype(draw: Draws) -> Iterator[Sample]:
@@ -89,11 +86,10 @@ def _softmax(
                 "the row holds +inf",
                 lambda rows: row_maximum(rows) == inf,
                 ([1, inf, inf], 0),
-                "The +inf share the weight, with no gradient. torch gives NaN.",
-                value=lambda rows: from_weight(_shares(rows)),
-                gradient=(0,),
-                convention="value",
-                cure=cure,
+                "The whole row is NaN, and so is its gradient, as in torch.",
+                value=nan,
+                gradient=(nan,),
+                cure=FIND_THE_OVERFLOW,
             ),
             *edges,
         ],

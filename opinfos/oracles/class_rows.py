@@ -121,7 +121,7 @@ class ClassRowsCase(Case):
         for quantity, answer in self._with_edges(terms).items():
             if quantity.kind in ("value", "tangent"):
                 answer = answer.map(lambda y: y.reshape(self.reduction.terms))
-                answers[quantity] = self.reduction(answer)
+                answers[quantity] = self.reduction(answer, quantity == VALUE)
             elif quantity.by[-1] == 2:
                 answers[quantity] = answer.times(upstream).summed_to(x.shape[1:])
             else:

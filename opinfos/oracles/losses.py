@@ -73,7 +73,7 @@ class Reduction:
         """What reaches each term."""
         return (cotangent * self._factor).expand(self.terms)
 
-    def __call__(self, terms: Expected) -> Expected:
+    def __call__(self, terms: Expected, is_value: bool) -> Expected:
         """The value, or a tangent. Each term adds its own ULP."""
         total = terms
         if self.sums:
@@ -87,7 +87,10 @@ class Reduction:
         mean = total.times(self._factor).ruled(
             total.stated & total.value.isnan(), total.value, True
         )
-        return mean.by_convention(self.divisor == 0)
+        nothing = (self.divisor == 0).expand(mean.value.shape)
+        if is_value:
+            mean = mean.ruled(nothing, torch.tensor(torch.nan).double(), exact=True)
+        return mean.by_convention(nothing)
 
     def by_term(self, result: Tensor) -> Tensor:
         return result.expand(self.terms)
@@ -145,7 +148,9 @@ class ElementwiseLossCase(PointwiseCase):
     def _solve(self) -> dict[Quantity, Expected]:
         answers = self._solve_for(self.reduction.upstream(self.cotangent))
         return {
-            quantity: self.reduction(x) if quantity.kind in ("value", "tangent") else x
+            quantity: self.reduction(x, quantity.kind == "value")
+            if quantity.kind in ("value", "tangent")
+            else x
             for quantity, x in answers.items()
         }
 

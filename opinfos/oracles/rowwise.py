@@ -205,12 +205,15 @@ class RowwiseCase(Case):
                 if edge.convention == "value" or (edge.convention and quantity != VALUE):
                     answer = answer.by_convention(mask)
                 answers[quantity] = answer
+        if SECOND in answers:  # Rule 5 holds for finite operands alone.
+            answers[SECOND] = answers[SECOND].rough(self.rows == math.inf)
         return answers
 
     def _along_tangent(self, slope: Rule, scopes: Tensor) -> Rule:
         """From an edge's rule for the gradient to its rule for forward mode."""
         if callable(slope):
-            return lambda rows: (slope(scopes) * self.tangent_rows[:, None, :]).sum(-1)
+            moves = self.tangent_rows[:, None, :]
+            return lambda rows: (slope(scopes) * moves).where(moves != 0, 0).sum(-1)
         return slope if slope in (None, 0) else ANY
 
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:

@@ -114,11 +114,11 @@ def _total(x: Tensor) -> Tensor:
 
 
 def mean(total: Tensor, count: Tensor | int, semantics: Semantics) -> Tensor:
-    """`total / count`. Under `STABLE` the mean of nothing is 0, and has no gradient."""
+    """`total / count`. The mean of nothing is NaN, or 0 if asked for, and has no gradient."""
     if not isinstance(count, Tensor):
         if known(count > 0):
             return total / count
         count = promotion.scalar_like(count, total)
     quotient = total / where(count == 0, 1, count)
-    empty = 0 if semantics.zero_weight == "wins" else float("nan")
+    empty = 0 if semantics.empty_mean == "zero" else float("nan")
     return where(all_of(count == 0, none_of(isnan(total))), empty, quotient)

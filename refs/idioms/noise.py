@@ -39,6 +39,14 @@ def exponential_from_uniform(uniform: Tensor, lambd: float, dtype: torch.dtype) 
     return cast(sample, dtype)
 
 
+def without_zeros(samples: Tensor) -> Tensor:
+    """torch's own exponential samples, with a tiny number in place of each 0."""
+    limits = torch.finfo(samples.dtype)
+    # Hardware may flush a subnormal number, but computes float16 in float32, where it is normal.
+    least = limits.smallest_normal * (limits.eps if samples.dtype == torch.float16 else 1)
+    return samples.masked_fill_(samples == 0, least)
+
+
 def gumbel_from_uniform(uniform: Tensor, dtype: torch.dtype) -> Tensor:
     """The standard Gumbel sample of `dtype` that a draw from [0, 1] stands for."""
     return cast(-log(exponential_from_uniform(uniform, 1.0, uniform.dtype)), dtype)
@@ -118,9 +126,9 @@ def _temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
 
 
 def _centred(x: Tensor, dim: int) -> Tensor:
-    """`x` less its row's maximum. Several +inf all become 0, so that the noise picks among them."""
+    """`x` less its row's maximum. +inf becomes NaN, as it does in torch's softmax."""
     maximum = frozen(row_maximum(x, [dim]))
-    return where(x == math.inf, 0, x - where(maximum == -math.inf, 0, maximum))
+    return x - where(maximum == -math.inf, 0, maximum)
 
 
 def _first_maximum(x: Tensor, dim: int) -> Tensor:

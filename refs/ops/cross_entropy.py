@@ -20,7 +20,7 @@ from .softmax import log_softmax
 @loss(
     order="input target weight size_average ignore_index reduce reduction label_smoothing",
     mean_over=lambda **arguments: _shares_of_the_mean(**arguments),
-    conventions=("masked_row", "overflow", "zero_weight"),
+    conventions=("masked_row", "overflow", "zero_weight", "empty_mean"),
 )
 def cross_entropy(
     input: Tensor,
@@ -34,7 +34,7 @@ def cross_entropy(
     """`-weight[target] * log_softmax(input)[target]`, over dimension 1, or 0 without a batch.
 
     `target` holds labels, or a probability for each class. Under `STABLE` a class of weight 0 adds
-    nothing even if its logit is -inf, and the mean over no counted label is 0.
+    nothing even if its logit is -inf. The mean over no counted label is NaN, with no gradient.
     """
     dim, zero_wins = class_dim(input), call.semantics.zero_weight == "wins"
     counted, label, share = labelled(input, target, weight, ignore_index)

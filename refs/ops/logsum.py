@@ -11,6 +11,7 @@ from .. import prims
 from ..core import Call, Dims, elementwise, rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isinf, isnan, log, log1p, where
+from .overflow import shows_overflow, with_nan_slope
 from .shifting import row_maximum, shift_by_maximum
 
 _LN2 = math.log(2)
@@ -29,7 +30,7 @@ _LN2_TAIL = 3.1946184945309415e-05
 def logsumexp(input: Tensor, dim: Dims) -> Tensor:
     """`log(sum(exp(input)))` over `dim`, accurate at any offset and in the tails.
 
-    A term of -inf gets a gradient of 0, even if the whole row is -inf. Terms of +inf share it.
+    A term of -inf gets a gradient of 0, even if the whole row is -inf. One of +inf gets NaN.
     """
     maximum = row_maximum(input, dim)
     finite = isfinite(maximum)
@@ -73,18 +74,6 @@ def exp2(x: Tensor) -> Tensor:
     x = where(x < -2000, -2000, x)
     whole = floor(x + 0.5)
     return exp(whole * _LN2_HEAD) * exp(whole * _LN2_TAIL + (x - whole) * _LN2)
-
-
-# Under overflow="nan", +inf has torch's gradient, which shows that something overflowed.
-
-
-def shows_overflow(call: Call) -> bool:
-    return call.semantics.overflow == "nan" and call.dtype.is_floating_point
-
-
-def with_nan_slope(x: Tensor, overflowed: Tensor) -> Tensor:
-    """`x`, with a slope of inf / inf at the +inf that are marked."""
-    return where(overflowed, exp(log(where(overflowed, x, 1))), x)
 
 
 @variant(logsumexp, when=shows_overflow)

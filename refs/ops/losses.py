@@ -19,7 +19,7 @@ from .logistic import logsigmoid
     order="input target size_average reduce reduction log_target",
     batchmean=True,
     strides_of=("target", "input"),
-    conventions=("zero_weight",),
+    conventions=("zero_weight", "empty_mean"),
 )
 def kl_div(input: Tensor, target: Tensor, log_target: bool = False, *, call: Call) -> Tensor:
     """`target * (log(target) - input)`, for an `input` of log-probabilities.
@@ -34,7 +34,7 @@ def kl_div(input: Tensor, target: Tensor, log_target: bool = False, *, call: Cal
 @loss(
     order="input target weight size_average reduce reduction pos_weight",
     strides_of=("target",),
-    conventions=("zero_weight",),
+    conventions=("zero_weight", "empty_mean"),
 )
 def binary_cross_entropy_with_logits(
     input: Tensor, target: Tensor, weight: Tensor | None = None, pos_weight: Tensor | None = None

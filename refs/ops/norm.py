@@ -14,23 +14,38 @@ from ..core.promotion import COMPLEX, FLOATS
 from ..core.rowwise import vectorwise
 from ..prims import all_of, constant, frozen, isinf, isnan, sqrt, where
 from .guarding import is_complex, step, unit_for
+from .overflow import shows_overflow, with_nan_slope
 from .power import pow
 from .roots import growth
 from .shifting import row_maximum
 
 
-@vectorwise(aten="linalg_vector_norm", dtypes=FLOATS + COMPLEX, autocasts=True)
+@vectorwise(
+    aten="linalg_vector_norm", dtypes=FLOATS + COMPLEX, autocasts=True, conventions=("overflow",)
+)
 def vector_norm(input: Tensor, ord: float = 2, dim: Dims | None = None, *, call: Call) -> Tensor:
     """`sum(abs(input) ** ord) ** (1 / ord)` over `dim`, with no overflow or underflow on the way.
 
-    A norm of 0 has no derivative of any order. Infinite elements share the gradient.
+    A norm of 0 has no derivative of any order. The gradient of an infinite element is NaN.
     """
     assert dim is not None
-    extreme = _extreme(input, ord, dim)
+    extreme = (
+        _extreme_showing_overflow(input, ord, dim)
+        if shows_overflow(call)
+        else _extreme(input, ord, dim)
+    )
     regular = all_of(extreme > 0, extreme < inf)
     x, size = where(regular, input, 1), frozen(where(regular, extreme, 1))
     norm = _euclidean(x, size, dim) if ord == 2 else _by_powers(x, size, ord, dim, call)
     return where(regular, norm, where(extreme <= 0, 0, extreme))
+
+
+def _extreme_showing_overflow(x: Tensor, ord: float, dims: list[int]) -> Tensor:
+    if ord > 1:
+        return _extreme(with_nan_slope(prims.abs(x), isinf(x)), ord, dims)
+    # Below order 1 the slopes of the finite elements grow with the norm, and are lost too.
+    extreme = _extreme(x, ord, dims)
+    return with_nan_slope(extreme, isinf(extreme))
 
 
 def _euclidean(x: Tensor, largest: Tensor, dims: list[int]) -> Tensor:

@@ -6,6 +6,7 @@ from .. import prims
 from ..core import Call, elementwise, variant
 from ..prims import all_of, any_of, floor, frozen, isfinite, isinf, isnan, where
 from .guarding import is_complex, larger_size, off_branch_points, step, unary, unit_for
+from .overflow import shows_overflow, with_nan_slope
 
 
 @unary(aten="sqrt")
@@ -16,14 +17,14 @@ def sqrt(input: Tensor) -> Tensor:
     return where(zero, floor(input), prims.sqrt(where(zero, 1, input)))
 
 
-@elementwise(aten="hypot", guards_kernel=True, inplace=True)
-def hypot(input: Tensor, other: Tensor) -> Tensor:
+@elementwise(aten="hypot", guards_kernel=True, inplace=True, conventions=("overflow",))
+def hypot(input: Tensor, other: Tensor, *, call: Call) -> Tensor:
     """`sqrt(input**2 + other**2)`, with no overflow on the way. At (0, 0) the gradient is 0."""
     origin, infinite = all_of(input == 0, other == 0), any_of(isinf(input), isinf(other))
     x, y = (where(any_of(origin, infinite), 1, side) for side in (input, other))
     length = frozen(prims.hypot(x, y))
     length = length + _lengthening(x, y, length)
-    return where(origin, 0, where(infinite, _infinite_length(input, other), length))
+    return where(origin, 0, where(infinite, _infinite_length(input, other, call), length))
 
 
 def _lengthening(x: Tensor, y: Tensor, length: Tensor) -> Tensor:
@@ -46,15 +47,18 @@ def growth(length: Tensor, along: Tensor, bend: Tensor) -> Tensor:
     return along + bend / (prims.sqrt(stretch * stretch + bend / length) + stretch)
 
 
-def _infinite_length(x: Tensor, y: Tensor) -> Tensor:
-    """The infinite sides share the gradient. A NaN stays."""
+def _infinite_length(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    """In the limit, the infinite sides share the gradient. A NaN stays."""
     total = where(isfinite(x), 0, prims.abs(x)) + where(isfinite(y), 0, prims.abs(y))
+    if shows_overflow(call):
+        return with_nan_slope(total, isinf(total))
     return where(all_of(isinf(x), isinf(y)), total * 0.5, total)
 
 
 @variant(hypot, when=lambda call: call.semantics.hidden_nan == "aten")
-def _infinity_hides_a_nan(x: Tensor, y: Tensor) -> Tensor:
-    return hypot(where(all_of(isnan(x), isinf(y)), 0, x), where(all_of(isnan(y), isinf(x)), 0, y))
+def _infinity_hides_a_nan(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
+    sides = where(all_of(isnan(x), isinf(y)), 0, x), where(all_of(isnan(y), isinf(x)), 0, y)
+    return hypot(*sides, call=call)
 
 
 @variant(sqrt, when=is_complex)

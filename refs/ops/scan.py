@@ -12,7 +12,7 @@ from ..compat.tracing import is_symbolic, known
 from ..core import Call, quirk, rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
-from .logsum import shows_overflow, with_nan_slope
+from .overflow import shows_overflow, with_nan_slope
 
 _LONGEST_ROW = 2**36
 """Where unrolling stops for a symbolic length with no upper bound. Such a row has 256 GiB."""

@@ -19,8 +19,7 @@ _RULES = ("masked_row", "overflow")
 def softmax(input: Tensor, dim: int, *, call: Call) -> Tensor:
     """`exp(input) / sum(exp(input))` over `dim`.
 
-    Under `STABLE` a row that is all -inf gives zeros, and the +inf of a row share its weight.
-    Neither row has a gradient.
+    Under `STABLE` a row that is all -inf gives zeros, with no gradient. One with +inf is NaN.
     """
     _, maximum, row = _shifted(input, dim, call.semantics)
     weights = where(row.leader, 1, row.others) / (row.excess + 1)

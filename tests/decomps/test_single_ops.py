@@ -11,8 +11,6 @@ from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import OPS
 
-SHOWS_OVERFLOW = dataclasses.replace(refs.STABLE, overflow="nan")
-
 
 def compiled(function, semantics, **settings):
     torch.compiler.reset()
@@ -56,7 +54,7 @@ def test_no_result_is_a_view(spec):
 
 
 @each_spec
-@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:.*holds \\+inf")
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
 def test_a_result_with_no_nan_never_trips_anomaly_mode(spec):
     _, (args, kwargs) = next(spec.calls("cpu", torch.float32))
     function, tensors = of_tensors(spec.op, args, **kwargs)
@@ -73,10 +71,14 @@ def test_a_result_with_no_nan_never_trips_anomaly_mode(spec):
         ]
         if function(*operands).isfinite().any() and not function(*operands).isnan().any():
             checked += 1
+            # An overflow is meant to trip it, unless the limit is asked for.
+            overflow = "limit" if function(*operands).isposinf().any() else "nan"
+            semantics = dataclasses.replace(refs.STABLE, overflow=overflow)
+            ref, _ = of_tensors(spec.op, args, **kwargs, semantics=semantics)
             with torch.autograd.set_detect_anomaly(True):
-                with_gradients(function, operands)
-                with decomps.use():
-                    with_gradients(stock, operands)
+                with_gradients(ref, operands)
+                with decomps.use(semantics):
+                    with_gradients(stock if spec.torch_op else ref, operands)
     assert checked
 
 
@@ -98,30 +100,8 @@ def test_an_infinite_upstream_gives_inf_where_torch_does(route, name):
 
 
 @each_route
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
-def test_overflow_nan_leaves_a_row_as_torch_has_it(route, name):
-    rows = torch.tensor([[1, inf, inf], [0, inf, -inf], [-inf, -inf, -inf], [0, 1, 2]])
-    got = by_route(route, name, SHOWS_OVERFLOW, (rows, 1))
-    stock = with_gradients(*of_tensors(SPECS[name].torch_op, (rows, 1)))
-    stable = by_route("ref", name, refs.STABLE, (rows, 1))
-    for ours, torchs, limit in zip(got, stock, stable, strict=True):
-        torch.testing.assert_close(ours, torch.cat([torchs[:2], limit[2:]]), equal_nan=True)
-
-
-@each_route
-def test_overflow_nan_in_a_scan_and_a_pair(route):
-    row = torch.tensor([0, inf, 3])
-    assert_same(by_route(route, "logcumsumexp", SHOWS_OVERFLOW, (row, 0))[1], [1, nan, 0])
-    pair = torch.tensor([inf, inf, -inf]), torch.tensor([inf, 1, -inf])
-    for name in ("logaddexp", "logaddexp2"):
-        got = by_route(route, name, SHOWS_OVERFLOW, pair)
-        for ours, wanted in zip(got, ([inf, inf, -inf], [nan, 1, 0], [nan, 0, 0]), strict=True):
-            assert_same(ours + 0, wanted)
-
-
-@each_route
 def test_masked_rows_and_overflows_are_chosen_apart(route):
-    semantics = dataclasses.replace(refs.STABLE, masked_row="aten")
+    semantics = dataclasses.replace(refs.STABLE, masked_row="aten", overflow="limit")
     rows = torch.tensor([[1, inf], [-inf, -inf]])
     assert_same(by_route(route, "softmax", semantics, (rows, 1))[0], [[0, 1], [nan, nan]])
 

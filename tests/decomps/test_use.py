@@ -18,7 +18,6 @@ from edge_program import (
     Recorder,
     RefProgram,
     StockProgram,
-    assert_safe_noise,
     assert_same,
     assert_same_results,
     gradient,
@@ -179,27 +178,6 @@ def test_backward_may_come_after_the_block():
         result = x.logsumexp(0)
     result.backward()
     assert x.grad.tolist() == [0, 0]
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_exponential_is_ours_and_follows_its_generator(mode):
-    def draw(x):
-        with decomps.use(), mode():
-            return x.exponential_(1e6, generator=torch.Generator().manual_seed(1))
-
-    assert_safe_noise(draw)
-    x = torch.empty(5)
-    expected = refs.exponential_like(x, 1e6, generator=torch.Generator().manual_seed(1))
-    assert torch.equal(draw(x), expected)
-
-
-def test_gumbel_softmax_draws_our_exponential():
-    logits = torch.arange(4.0)
-    torch.manual_seed(0)
-    with decomps.use():
-        expected = refs.softmax(logits - refs.exponential_like(logits).log(), 0)
-        torch.manual_seed(0)
-        assert torch.equal(F.gumbel_softmax(logits), expected)
 
 
 def test_blocks_nest_and_unwind_on_errors():

@@ -1,15 +1,12 @@
 """While a CUDA graph is recorded, what has waited to be read goes on waiting."""
 
 import contextlib
-import warnings
 from unittest import mock
 
-import pytest
 import torch
-from support import inf, leaf
+from support import leaf
 
-from primrefs import decomps, tools
-from primrefs.decomps.eager.guards import overflow
+from primrefs import tools
 from primrefs.tools.watching.nans import ranges, tracer
 
 
@@ -19,17 +16,6 @@ def as_if_capturing():
         torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True
     ):
         yield
-
-
-def test_an_overflow_is_told_after_the_capture(monkeypatch):
-    monkeypatch.setattr(overflow, "is_cheap_to_read", lambda x: False)
-    block = contextlib.ExitStack()
-    block.enter_context(decomps.use())
-    torch.tensor([inf, 0]).softmax(0)
-    with as_if_capturing(), warnings.catch_warnings(action="error"):
-        block.close()
-    with pytest.warns(RuntimeWarning, match=r"met \+inf"):
-        overflow.read_devices()
 
 
 def test_watch_reads_no_earlier_result_during_the_capture(monkeypatch):

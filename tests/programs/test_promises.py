@@ -1,10 +1,9 @@
-"""Rules 7 to 9 of docs/semantics.md, in eager and through both backends."""
+"""Rules 7 and 8 of docs/semantics.md, in eager and through both backends."""
 
 import dataclasses
 import functools
 import math
 import runpy
-import warnings
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import decomps, refs
-from primrefs.decomps.eager.guards import overflow
 
 T = torch.tensor
 LOG_2 = math.log(2)
@@ -245,46 +243,6 @@ def test_logcumsumexp_passes_on_a_nan_that_torch_drops():
         assert math.isnan(gradients(program, [0.0])[0][0])
 
 
-OVERFLOWS = {
-    "softmax": lambda x: x.softmax(1),
-    "log_softmax": lambda x: x.log_softmax(1),
-    "logsumexp": lambda x: x.logsumexp(1),
-    "logcumsumexp": lambda x: x.logcumsumexp(1),
-    "cross_entropy": lambda x: F.cross_entropy(x, T([1])),
-}
-
-
-@pytest.mark.parametrize("name", OVERFLOWS)
-def test_an_overflow_warns_once_at_the_users_line(name):
-    function, row = OVERFLOWS[name], T([[inf, inf, 0]])
-    with warnings.catch_warnings(record=True, action="always") as caught, decomps.use():
-        function(-row)
-        assert not caught
-        for _ in range(3):
-            function(row)
-    (warning,) = caught
-    assert "met +inf" in str(warning.message)
-    assert (warning.filename, warning.lineno) == (__file__, function.__code__.co_firstlineno)
-
-
-def test_the_limit_or_torchs_nan():
-    row = T([[inf, inf, 0]])
-    with decomps.use(), pytest.warns(RuntimeWarning, match=r"met \+inf"):
-        assert OVERFLOWS["cross_entropy"](row).item() == pytest.approx(LOG_2)
-    with warnings.catch_warnings(action="error"):
-        for semantics in (dataclasses.replace(refs.STABLE, overflow="nan"), refs.ATEN):
-            with decomps.use(semantics):
-                assert OVERFLOWS["cross_entropy"](row).isnan()
-
-
-@pytest.mark.slow
-def test_compiled_code_takes_the_limit_or_gives_nan():
-    program, row = OVERFLOWS["cross_entropy"], T([[inf, inf, 0]])
-    assert any_compiler(semantics="stable")(program)(row).item() == pytest.approx(LOG_2)
-    as_torch = dataclasses.replace(refs.STABLE, overflow="nan")
-    assert any_compiler(semantics=as_torch)(program)(row).isnan()
-
-
 class LikeADevice(TorchDispatchMode):
     """Under any mode, values count as costly to read."""
 
@@ -293,18 +251,9 @@ class LikeADevice(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_off_cpu_the_warning_comes_within_a_bounded_number_of_calls(monkeypatch):
-    monkeypatch.setattr(overflow, "CALLS_BETWEEN_READS", 4)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        with decomps.use(), LikeADevice():
-            seen = [(T([x, 0]).softmax(0), len(caught))[1] for x in (0.0, inf, 0.0, 0.0)]
-            TIES["sqrt"][0](leaf(0.0)).backward()
-            T([inf, 0]).log_softmax(0)
-            assert len(caught) == 1
-        assert len(caught) == 2
-    assert seen == [0, 0, 0, 1]
-
-
-def test_an_overflow_under_a_transform():
-    with pytest.warns(RuntimeWarning, match=r"met \+inf"), decomps.use():
-        torch.func.vmap(torch.func.grad(lambda x: x.softmax(0)[0]))(T([[inf, 0]]))
+def test_off_cpu_no_value_is_read():
+    with decomps.use(), LikeADevice():
+        weights, x = T([inf, 0]).softmax(0), leaf(0.0)
+        TIES["sqrt"][0](x).backward()
+    assert weights.isnan().all()
+    assert x.grad == 0

@@ -10,8 +10,6 @@ import torch.nn.functional as F
 
 from primrefs import decomps
 
-pytestmark = pytest.mark.filterwarnings("ignore:primrefs. .* met \\+inf")
-
 inf = math.inf
 EDGES = [0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 0.5, 2.0, -2.0, 6.0, 100.0, -100.0]
 MASK = torch.tensor([[True, False, True], [False, False, False]])

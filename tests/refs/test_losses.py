@@ -1,6 +1,5 @@
 """What the samples do not show of the losses: their stated rows, arguments and routes."""
 
-import dataclasses
 import math
 from functools import partial
 
@@ -48,15 +47,14 @@ ROWS = [
     ("kl_div", [-inf, 0], [-inf, 0], {"log_target": True}, 0, [0, -0.5], [0, 0.5]),
     ("kl_div", [-1, -2], [0.0, 1], {"reduction": "sum"}, 2, [0, -1], [0, 3]),
     ("cross_entropy", [-inf, 1], [0.0, 1], {}, 0, [0, 0], [0, 0]),
-    ("cross_entropy", [[1, 2]], [-100], {}, 0, [[0, 0]]),
+    ("cross_entropy", [[1, 2]], [-100], {}, nan, [[0, 0]]),
     ("cross_entropy", [-inf, 1], 1, {"label_smoothing": 0.1}, inf, [-0.05, 0.05]),
-    ("cross_entropy", [[inf, inf, 0]], [1], {}, math.log(2), [[0, 0, 0]]),
+    ("cross_entropy", [[inf, inf, 0]], [1], {}, nan, [[nan] * 3]),
     (BINARY, [-inf, inf], [0.0, 1], {}, 0, [0, 0], [0, 0]),
 ]
 
 
 @each_route
-@pytest.mark.filterwarnings("ignore:primrefs. cross_entropy met")
 def test_the_stated_rows(route):
     def program(module, *tensors):
         pairs = zip(ROWS, tensors[::2], tensors[1::2], strict=True)
@@ -67,7 +65,7 @@ def test_the_stated_rows(route):
     values = by_route(route, program)(*tensors)
     got = [*values, *torch.autograd.grad(values, leaves)]
     wanted = [row[4] for row in ROWS] + [gradient for row in ROWS for gradient in row[5:]]
-    torch.testing.assert_close(got, [torch.tensor(x).float() for x in wanted])
+    torch.testing.assert_close(got, [torch.tensor(x).float() for x in wanted], equal_nan=True)
 
 
 def test_aten_keeps_torchs_nan_in_the_stated_rows():
@@ -75,23 +73,6 @@ def test_aten_keeps_torchs_nan_in_the_stated_rows():
         args = torch.tensor(x).float(), torch.tensor(target)
         got = getattr(refs, name)(*args, **keywords, semantics=refs.ATEN)
         torch.testing.assert_close(got, getattr(F, name)(*args, **keywords), equal_nan=True)
-
-
-def test_an_overflowed_logit_is_not_hidden():
-    x, label = torch.tensor([[inf, inf, 0]]), torch.tensor([1])
-    with decomps.use(), pytest.warns(RuntimeWarning, match=r"cross_entropy met \+inf"):
-        assert F.cross_entropy(x, label).item() == pytest.approx(math.log(2))
-    with decomps.use(dataclasses.replace(refs.STABLE, overflow="nan")):
-        assert F.cross_entropy(x, label).isnan()
-
-
-@pytest.mark.slow
-def test_a_backend_can_show_an_overflowed_logit():
-    x, label = torch.tensor([[inf, inf, 0]]), torch.tensor([1])
-    shown = dataclasses.replace(refs.STABLE, overflow="nan")
-    loss = compiled(F.cross_entropy, shown)(x.requires_grad_(), label)
-    assert loss.isnan()
-    assert torch.autograd.grad(loss, x)[0].isnan().all()
 
 
 def test_use_reaches_the_modules_and_the_aten_ops():

@@ -106,9 +106,10 @@ def test_winners_follow_the_softmax_at_any_offset():
 def test_rows_that_are_not_finite():
     logits = torch.tensor([[-inf, -inf], [inf, 0], [nan, 0]])
     for hard in (False, True):
-        assert_same(refs.gumbel_softmax(logits, hard=hard), [[0, 0], [1, 0], [nan, nan]])
-    tied = refs.gumbel_softmax(torch.tensor([0, inf, inf]).expand(4000, 3), hard=True)
-    torch.testing.assert_close(tied.mean(0), torch.tensor([0, 0.5, 0.5]), rtol=0.06, atol=0)
+        assert_same(refs.gumbel_softmax(logits, hard=hard), [[0, 0], [nan, nan], [nan, nan]])
+        overflowed = leaf([0, inf, inf])
+        refs.gumbel_softmax(overflowed, hard=hard)[0].backward()
+        assert overflowed.grad[1:].isnan().all()
 
 
 @pytest.mark.parametrize("mask", [-inf, torch.finfo().min, -1e37])

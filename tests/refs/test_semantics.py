@@ -185,8 +185,7 @@ class TestLogSums:
         assert lse(t([-inf, -inf])) == -inf
         assert gradients(lse, [-inf, -inf]) == [[0, 0]]
         assert lse(t([1, inf])) == inf
-        assert gradients(lse, [1, inf]) == [[0, 1]]
-        assert gradients(lse, [inf, 1, inf]) == [[0.5, 0, 0.5]]
+        assert_same(t(gradients(lse, [inf, 1, inf])) + 0, [[nan, 0, nan]])
 
     def test_empty_row(self, lse):
         assert lse(t([])) == -inf
@@ -238,8 +237,8 @@ class TestSoftmax:
             [-1, 1]
         ]
 
-    def test_infinities_share(self):
-        assert_same(refs.softmax(t([1, inf, inf]), 0), [0, 0.5, 0.5])
+    def test_an_overflow_spoils_its_row(self):
+        assert_same(refs.softmax(t([1, inf, inf]), 0), [nan] * 3)
 
     def test_offset_and_tail(self, semantics):
         log_softmax = partial(refs.log_softmax, dim=0, semantics=semantics)

@@ -14,11 +14,9 @@ from ...opinfos.spec import OpSpec
 from ...refs.semantics import STABLE
 
 NO_LABEL = "the mean is over no counted label"
-"""The one edge that is reported even where it is cured, since it means a fault in the data."""
+"""It means a fault in the data, so it is reported in any block."""
 
-NO_LABEL_CURE = (
-    "find out why no label counts. decomps.use() makes the loss 0, but the batch teaches nothing."
-)
+NO_LABEL_CURE = "find out why no label counts, and skip such a batch: it teaches nothing."
 
 _MEAN, _IGNORED = 1, -100
 

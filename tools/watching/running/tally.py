@@ -18,7 +18,6 @@ from torch._ops import OpOverload
 from ....decomps.compat.autograd import readable_values
 from ....decomps.compat.dispatcher import Kernel
 from ....decomps.eager.blocks import observing
-from ....decomps.eager.guards.overflow import read_devices
 from ....decomps.table.catalog import Overload, select
 from ....decomps.table.tables import bind
 from ....opinfos.ops import SPECS
@@ -84,7 +83,6 @@ class Tally:
             self._started_python |= not any(f"{os.sep}_inductor{os.sep}" in f for f in files)
 
     def report(self) -> str:
-        read_devices()
         totals: collections.Counter[tuple[str, str]] = collections.Counter()
         with self._lock:
             for (op, edge, _), count in self._counts.items():

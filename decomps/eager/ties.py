@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....refs.compat.nodes import Gradients, is_cheap_to_read
-from ....refs.core import promotion
-from ...compat.autograd import keeps_graph, saves_through_hooks
-from ...compat.dispatcher import Kernel, on_fake_tensors
-from ...compat.graphs import in_backward_graph
+from ...refs.compat.nodes import Gradients, is_cheap_to_read
+from ...refs.core import promotion
+from ..compat.autograd import keeps_graph, saves_through_hooks
+from ..compat.dispatcher import Kernel, on_fake_tensors
+from ..compat.graphs import in_backward_graph
 
 
 def passing_finite_ties(clamp: Kernel) -> Kernel:
