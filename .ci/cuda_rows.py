@@ -120,8 +120,8 @@ def _absent(*modules: str) -> list[str]:
 
 
 def _survey_here(device: str, *ops: str) -> Survey:
-    if lacking := _absent("torch", "numpy", "jinja2", "mpmath", "sympy", "tqdm"):
-        sys.exit(f"this Python lacks {' and '.join(lacking)}; --wheels can bring packages")
+    if lacking := _absent("torch", "numpy", "jinja2", "loky", "mpmath", "msgspec", "sympy", "tqdm"):
+        sys.exit(f"this Python lacks {' and '.join(lacking)}; --wheels can bring their wheels")
     torch = importlib.import_module("torch")
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"no CUDA GPU is available to torch {torch.__version__}")

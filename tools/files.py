@@ -1,57 +1,11 @@
-"""Reading users' files, and writing ours whole or not at all."""
+"""Printing others' text safely, and writing files whole or not at all."""
 
-import codecs
-import itertools
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
 
 from .errors import UsageError, printable
-
-DEEPEST = 32
-"""How deep a JSON or TOML file may nest. Ours go 5 deep."""
-
-_STRING_OR_COMMENT = re.compile(
-    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
-    r"|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
-    re.DOTALL,
-)
-
-
-def read_text(path: str | Path, megabytes: int = 64) -> str:
-    """UTF-8, or UTF-16 with the mark that Windows tools put before it."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(megabytes * 10**6 + 1)
-        if len(data) > megabytes * 10**6:
-            raise UsageError(f"{path} is larger than the limit of {megabytes} MB")
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UsageError(f"{path}:{line}: this is not UTF-8 text") from error
-
-
-def read_document(path: str | Path, megabytes: int) -> str:
-    """JSON or TOML. Their parsers overflow the stack or take minutes on one that nests deeply."""
-    text = read_text(path, megabytes)
-    bare = _STRING_OR_COMMENT.sub("", text)
-    depths = itertools.accumulate(1 if c in "[{" else -1 for c in re.sub(r"[^][{}]+", "", bare))
-    dotted_key = "." * DEEPEST in re.sub(r"[^.,=\n]+", "", bare)
-    if dotted_key or DEEPEST + 1 in depths:
-        raise UsageError(f"{path} is nested deeper than the limit of {DEEPEST} levels")
-    return text
-
-
-def require_version(path: str | Path, version: object, readable: int) -> None:
-    if version != readable:
-        is_small = isinstance(version, int) and abs(version) < 10**6
-        found = f"format version {version}" if is_small else "no valid format version"
-        raise UsageError(f"{path} has {found}; this release reads {readable}")
 
 
 def show(text: str) -> None:

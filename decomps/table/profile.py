@@ -1,7 +1,5 @@
 """`Profile`: what a backend has, and which ops it wants decomposed."""
 
-import re
-import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,10 +9,10 @@ from torch._ops import OpOverload
 
 from .catalog import select
 from .lowering.stand_ins import MENDS
+from .toml_files import TomlFile
 
 VERSION = 1
 _MOST_KILOBYTES = 100
-_MOST_NESTING = 32
 
 
 class _BadField(ValueError):
@@ -64,24 +62,17 @@ class Profile:
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a TOML file. A `ValueError` names the line at fault, and the valid choices."""
-        text = _read(path)
+        file = TomlFile(path, VERSION, _MOST_KILOBYTES)
+        keys = ["version", *(field.name for field in fields(cls))]
+        for key in file.keys:
+            if key not in keys:
+                raise file.error(_unknown("key", key, keys), key)
+        if file.keys.pop("version", None) is None:
+            raise file.error(f"a profile starts with the line version = {VERSION}", "version")
         try:
-            document = tomllib.loads(text)
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid TOML: {error}") from error
-        try:
-            version = document.pop("version", None)
-            keys = ["version", *(field.name for field in fields(cls))]
-            if version is not None and (type(version) is not int or version != VERSION):
-                raise _BadField(f"this release reads profiles of version {VERSION}", "version")
-            for key in document:
-                if key not in keys:
-                    raise _BadField(_unknown("key", key, keys), key)
-            if version is None:
-                raise _BadField(f"a profile starts with the line version = {VERSION}", "version")
-            return cls(**document)
+            return cls(**file.keys)
         except _BadField as error:
-            raise ValueError(f"{path}:{_line_of(error, text)}: {error}") from None
+            raise file.error(str(error), error.key, error.name) from None
 
 
 def decomposable() -> dict[str, list[OpOverload]]:
@@ -112,30 +103,3 @@ def _names(key: str, what: str, given: Any, choices: Collection[str]) -> tuple[s
 
 def _unknown(what: str, given: object, choices: Iterable[str]) -> str:
     return f"unknown {what} {given!r:.100}; choose from {', '.join(choices)}"
-
-
-def _read(path: str | Path) -> str:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_MOST_KILOBYTES * 1000 + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text") from error
-    if len(text) > _MOST_KILOBYTES * 1000:
-        raise ValueError(f"{path} is larger than the limit of {_MOST_KILOBYTES} kB")
-    # The parser overflows the stack on deep brackets, and takes minutes on a long dotted key.
-    bare = re.sub(r"""("(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')|#.*""", lambda m: m[1] or "", text)
-    if len(re.findall(r"[\[{.]", bare)) > _MOST_NESTING:
-        raise ValueError(f"{path} has over {_MOST_NESTING} brackets and dots; a profile is flat")
-    return text
-
-
-def _line_of(error: _BadField, text: str) -> int:
-    """tomllib keeps no positions, so look up the key, and then the name in its list."""
-    lines = [line.partition("#")[0] for line in text.split("\n")]
-    key = re.compile(rf"""[\s\[]*+["']?{re.escape(error.key[:100])}["']?\s*[=.\]]""")
-    start = next((n for n, line in enumerate(lines) if key.match(line)), 0)
-    quoted = () if error.name is None else (f'"{error.name}"', f"'{error.name}'")
-    holding = (n for n in range(start, len(lines)) if any(x in lines[n] for x in quoted))
-    return next(holding, start) + 1

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from primrefs.tools.errors import UsageError
-from primrefs.tools.files import read_text, write_whole
+from primrefs.tools.files import write_whole
 
 from . import summaries, tables
 from .parts import Row
@@ -111,19 +111,21 @@ def with_rows(data: str, report: Mapping[str, Any]) -> str:
 
 def main(page: str, report: str, data: str | None = None) -> None:
     try:
-        loaded = json.loads(read_text(report))
-    except json.JSONDecodeError as error:
+        loaded = json.loads(Path(report).read_bytes())
+    except ValueError as error:
         raise UsageError(f"{report} is not JSON: {error}") from error
     if not isinstance(loaded, dict) or loaded.get("format") != "primrefs-bench":
         raise UsageError(f"{report} is not a report of the benchmark")
     parts = loaded["parts"]
     machine = "*{hardware}, threads: {threads}, torch {torch}*".format_map(loaded)
     found = {name: f"{block}\n\n{machine}" for name, block in blocks(parts).items()}
-    files = {Path(page): with_tables(read_text(page), found)}
+    files = {Path(page): with_tables(Path(page).read_text("utf-8"), found)}
     if parts.get("backend"):
         files[Path(page).with_suffix(".svg")] = chart(parts["backend"])
     if data is not None:
-        files[Path(data)] = with_rows(read_text(data) if Path(data).exists() else "", loaded)
+        files[Path(data)] = with_rows(
+            Path(data).read_text("utf-8") if Path(data).exists() else "", loaded
+        )
     for path, text in files.items():
         write_whole(path, text)
 
@@ -131,5 +133,5 @@ def main(page: str, report: str, data: str | None = None) -> None:
 if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         sys.exit(f"primrefs: {error}")

@@ -1,21 +1,34 @@
 """The measured tables of the accuracy page."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.samples.draws import HALVES
 from primrefs.opinfos.spec import OpSpec
 from primrefs.tools.checking.checker import check
-from primrefs.tools.checking.judging.passes import QUANTITIES, Way, by_quantity, unheld_share
+from primrefs.tools.checking.judging.passes import Way
 from primrefs.tools.checking.reports.report import Report
-from primrefs.tools.checking.reports.text import by_op, render, worst_ulp
+from primrefs.tools.checking.reports.results import QUANTITIES
+from primrefs.tools.checking.reports.text import by_op, by_quantity, render, worst_ulp
 from primrefs.tools.checking.source import dtype_name
-from primrefs.tools.files import read_text, write_whole
+from primrefs.tools.files import write_whole
 
 from ..bench.page import with_tables
 from ..exhaustive import UNARY, worst_errors
 from .reference import markdown_table
+
+HELD = frozenset(
+    {Way.EXACT, Way.NEARLY_EXACT, Way.ATEN, Way.SILENT_ATEN, Way.NAN_LIKE_ATEN, Way.FLUSHED}
+)
+"""The ways that hold an element to a number."""
+
+
+def unheld_share(ways: Counter[str]) -> float:
+    """The share of one quantity's passing elements that no number held."""
+    return sum(count for way, count in ways.items() if way not in HELD) / (ways.total() or 1)
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -56,7 +69,7 @@ def main(page: str) -> None:
     if not report.passed:
         raise SystemExit(render(report))
     tables = {"errors": errors(report), "unheld": unheld(report), "halves": halves(UNARY)}
-    write_whole(page, with_tables(read_text(page), tables))
+    write_whole(page, with_tables(Path(page).read_text("utf-8"), tables))
 
 
 if __name__ == "__main__":

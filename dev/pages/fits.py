@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from primrefs.decomps import Profile
 from primrefs.tools.checking.targets.base import Target
 from primrefs.tools.checking.workers.runner import Runner
-from primrefs.tools.files import read_text, show, write_whole
+from primrefs.tools.files import show, write_whole
 from primrefs.tools.fit.fit import USUAL_SLOWDOWN, Fit, fit
 from primrefs.tools.fit.timing import ratio_of_times
 from primrefs.tools.fit.trials import Trial
@@ -142,7 +142,9 @@ def main(page: str, folder: str) -> None:
         show(usual.summary())
         version = importlib.metadata.version(package)
         scored.append(Scored(title, version, result, time_networks(target, usual.profile)))
-    write_whole(page, read_text(page).partition(HEADING)[0].rstrip() + "\n\n" + render(scored))
+    write_whole(
+        page, Path(page).read_text("utf-8").partition(HEADING)[0].rstrip() + "\n\n" + render(scored)
+    )
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 
-from primrefs.tools.checking.reports.report import Cell, Finding, Report
+from primrefs.tools.checking.reports.report import Report
+from primrefs.tools.checking.reports.results import Cell, Finding
 from primrefs.tools.checking.reports.text import by_op, worst_ulp
-from primrefs.tools.files import read_text, write_whole
+from primrefs.tools.files import write_whole
 
 from .fits import HEADING
 from .reference import markdown_table
@@ -100,7 +101,9 @@ def main(page: str, *paths: str) -> None:
     idle = [f"{r.target}, {f.title}" for r in reports for f in r.findings if not reproduces(f)]
     if idle:
         sys.exit("\n".join(["These findings do not reproduce:", *idle]))
-    _, heading, fits = (read_text(page) if Path(page).is_file() else "").partition(HEADING)
+    _, heading, fits = (Path(page).read_text("utf-8") if Path(page).is_file() else "").partition(
+        HEADING
+    )
     write_whole(page, render(reports) + ("\n" + heading + fits if heading else ""))
 
 

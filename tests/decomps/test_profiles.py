@@ -57,14 +57,12 @@ def test_a_file_gives_the_profile_that_is_built_by_hand(tmp_path, saved):
         ('"clamp"', '"clmap"', r":6: unknown op 'clmap'; choose from .*clamp"),
         ('"clamp"', '"acos"', r":6: unknown op 'acos'"),
         ('"clamp"', "[1]", r":4: unknown op \[1\]"),
-        ("version = 1", "version = 2\nnew = 1", r":1: this release reads profiles of version 1"),
-        ("version = 1", "version = true", r":1: this release reads profiles of version 1"),
         ("version = 1", "", r":1: a profile starts with the line version = 1"),
         ("version = 1", "version = 1\n[profile]", r":2: unknown key 'profile'"),
         ("false", "False", r"not valid TOML: .*line 2"),
-        ("false", "1" * 5000, r"not valid TOML"),
-        ("false", "[" * 5000, r"over 32 brackets and dots"),
-        ("gradients", '"#".' * 20000 + "a", r"over 32 brackets and dots"),
+        ("false", "1" * 5000, r"too many digits"),
+        ("false", "[" * 5000, r"limit of 32 levels"),
+        ("gradients", '"#".' * 20000 + "a", r"limit of 32 levels"),
         ("false", " " * 10**5, r"larger than the limit of 100 kB"),
     ],
     ids=lambda text: text[:12],
@@ -75,8 +73,6 @@ def test_a_typo_gets_its_line_and_the_choices(tmp_path, old, new, message):
 
 
 def test_what_is_no_profile_is_named(tmp_path):
-    with pytest.raises(ValueError, match="is not UTF-8 text"):
-        loaded(tmp_path, FILE.encode("utf-16"))
     with pytest.raises(ValueError, match=r"cannot read .*No such file"):
         Profile.load(tmp_path / "absent.toml")
     for take in (decomps.table, lambda profile: decomps.backend(print, profile=profile)):

@@ -8,6 +8,7 @@ import sympy
 import torch
 from support import ROOT, each_spec, inf, nan
 
+from dev.pages.accuracy import unheld_share
 from primrefs.opinfos import Pointwise
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments, Scale
@@ -15,7 +16,8 @@ from primrefs.opinfos.oracles.expected import Quantity
 from primrefs.tools import check
 from primrefs.tools.checking.evaluation import Depth, Request, evaluate
 from primrefs.tools.checking.judging import Judge, Standard
-from primrefs.tools.checking.judging.passes import Way, by_quantity, known_way, unheld_share
+from primrefs.tools.checking.judging.passes import Way, known_way
+from primrefs.tools.checking.reports.text import by_quantity
 
 CEILINGS = tomllib.loads((ROOT / "tests" / "data" / "unheld-shares.toml").read_text())
 CEILING_OF_A_NEW_OP = 20

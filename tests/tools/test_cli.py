@@ -67,6 +67,13 @@ def test_a_failure_shows_input_results_and_region(run, target):
         exec(Report.load("r.json").findings[0].reproducer, {})
 
 
+def test_a_report_prints_as_the_commands_summary(run):
+    _, text = run(*QUICK, "--target", "mine.py:lossy", "--json", "r.json")
+    report = Report.load("r.json")
+    assert f"{report}\n" == text
+    assert re.fullmatch(r"<Report of mine.py:lossy on cpu, .*: FAILED: .{,60}>", repr(report))
+
+
 def test_a_run_that_checked_nothing_fails(run):
     status, text = run("check", "--target", "mine.py:sound", "--ops", "entr", "--junit", "r.xml")
     assert (status, "nothing was checked" in text, "not covered" in text) == (1, True, True)
@@ -287,7 +294,7 @@ class TestKnown:
         [
             ('knid = "value"', r"k.toml:4: unknown key 'knid' \(did you mean 'kind'\?\)"),
             ('kind = "nan"', "k.toml:4: unknown kind 'nan'.*zero-sign"),
-            ('\n# note\ndtypes = ["float32",\n "flaot16"]', "k.toml:6: unknown dtype 'flaot16'"),
+            ('\n# note\ndtypes = ["float32",\n "flaot16"]', "k.toml:7: unknown dtype 'flaot16'"),
             ('[[known]]\nop = "rleu"', "k.toml:5: unknown op 'rleu'.*logsumexp"),
             ('[[known]]\nop = "pow"', "k.toml:4: this entry needs its reason"),
             ("region = 3", "k.toml:4: region must be one string"),

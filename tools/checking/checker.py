@@ -23,7 +23,8 @@ from .findings import findings
 from .judging import KINDS
 from .known import Failure, load_known, stale_entries
 from .op_check import OpCheck, Plan
-from .reports.report import REQUIREMENTS, Cell, EdgeAnswer, Finding, Report
+from .reports.report import Report
+from .reports.results import REQUIREMENTS, Cell, EdgeAnswer, Finding
 from .source import dtype_name
 from .targets.base import takes_semantics
 from .workers.jobs import in_processes, usual_jobs, with_progress
@@ -84,8 +85,14 @@ def check(
         "dtypes": list(DTYPES),
         "semantics": list(PRESETS),
     }
-    accepted = [] if known is None else load_known(known, choices)
-    plan = Plan(chosen, regions, device, seed, accepted, _profile(profile))
+    if not isinstance(profile, Profile | str | Path | None):
+        raise UsageError(f"profile must be a decomps.Profile or a path, not {profile!r}")
+    try:
+        accepted = [] if known is None else load_known(known, choices)
+        profile = Profile.load(profile) if isinstance(profile, str | Path) else profile
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    plan = Plan(chosen, regions, device, seed, accepted, profile)
 
     runner = Runner(target, timeout, all(SPECS.get(spec.name) is spec for spec in named or ()))
     traits = runner.traits
@@ -146,17 +153,6 @@ def _check_by_name(
     target: str, timeout: float | None, semantics: str | None, plan: Plan, op: str
 ) -> _OpResult:
     return _check_op(_runner_of_this_job(target, timeout), SPECS[op], semantics, plan)
-
-
-def _profile(given: Profile | str | Path | None) -> Profile | None:
-    if given is None or isinstance(given, Profile):
-        return given
-    if not isinstance(given, (str, Path)):
-        raise UsageError(f"profile must be a decomps.Profile or a path, not {given!r}")
-    try:
-        return Profile.load(given)
-    except ValueError as error:
-        raise UsageError(str(error)) from error
 
 
 def specs_named(ops: Iterable[Any]) -> list[OpSpec]:

@@ -65,7 +65,7 @@ def _check(options: argparse.Namespace) -> int:
 
     from . import known
     from .checker import check
-    from .reports import html, junit, text
+    from .reports import html, junit
 
     lists: dict[str, Any] = {
         option: [name for some in given for name in some]
@@ -89,7 +89,7 @@ def _check(options: argparse.Namespace) -> int:
         for name, path in outputs.items():
             write_whole(path, renderers[name](report) if name in renderers else report.to_json())
     finally:
-        show(text.render(report))
+        show(str(report))
     return 0 if report.passed else 1
 
 

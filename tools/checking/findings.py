@@ -14,7 +14,7 @@ from ...opinfos.samples.draws import is_inexact
 from .evaluation import Request
 from .judging import Mismatch
 from .op_check import Failed, OpCheck, Prepared
-from .reports.report import Finding
+from .reports.results import Finding
 from .reproducers import batch_reproducer, replay, reproducer
 from .source import literal, show_call
 from .workers.batches import replies_to

@@ -1,19 +1,19 @@
 """A backend's accepted differences, in TOML."""
 
+import itertools
 import json
 import re
-import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from ..errors import UsageError, unknown
-from ..files import read_document, require_version
+from ...decomps.table.toml_files import TomlFile
+from ..errors import unknown
 from .reports.report import Report
 
 VERSION = 1
-_MEGABYTES = 8
+_KILOBYTES = 8000
 _KEYS = ("op", "kind", "region", "dtypes", "semantics", "reason")
 
 
@@ -70,69 +70,44 @@ def stale_entries(
 
 
 def load_known(path: str | Path, choices: dict[str, Sequence[str]]) -> list[Accepted]:
-    """`choices` holds the valid names for each key but `reason`."""
-    text = read_document(path, _MEGABYTES)
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
-    except ValueError as error:
-        raise UsageError(f"{path} holds a number with too many digits") from error
-    lines = text.split("\n")
-    for key in document.keys() - {"version", "known"}:
-        line = _line_of(key, lines, range(len(lines)))
-        raise UsageError(f"{path}:{line}: " + unknown("key", key, ("version", "known")))
-    require_version(path, document.get("version", VERSION), VERSION)
-    tables = document.get("known", [])
+    """`choices` holds the valid names for each key but `reason`. A bad file raises ValueError."""
+    file = TomlFile(path, VERSION, _KILOBYTES)
+    for key in file.keys.keys() - {"version", "known"}:
+        raise file.error(unknown("key", key, ("version", "known")), key)
+    tables = file.keys.get("known", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        line = _line_of("known", lines, range(len(lines)))
-        raise UsageError(f"{path}:{line}: each entry starts with a line [[known]]")
+        raise file.error("each entry starts with a line [[known]]", "known")
 
-    starts = [n for n, line in enumerate(lines) if re.match(r"\s*\[\[\s*[\"']?known", line)]
-    if len(starts) != len(tables):  # inline tables
-        starts = [
-            n for n, line in enumerate(lines) for _ in re.findall(r"\{\s*[\"']?\w+[\"']?\s*=", line)
-        ]
-    starts = [*starts, *[0] * len(tables)][: len(tables)]
-    spans = [
-        range(a, max(b, a + 1)) for a, b in zip(starts, [*starts[1:], len(lines)], strict=False)
-    ]
-    return [_entry(path, t, lines, span, choices) for t, span in zip(tables, spans, strict=True)]
-
-
-def _line_of(key: str, lines: Sequence[str], span: range) -> int:
-    """tomllib keeps no positions, so look the key up again."""
-    pattern = re.compile(rf"(^|[\[{{,])\s*+[\"']?{re.escape(key[:1000])}[\"']?\s*[=\].]")
-    return next((n for n in span if pattern.search(lines[n])), span.start) + 1
+    # An entry starts at its heading, or inline at its brace.
+    opening = re.compile(r"""^\s*\[\[\s*["']?known|(?:^|[\[,])\s*+\{""")
+    starts = [n for n, line in enumerate(file.lines) for _ in opening.findall(line)]
+    if len(starts) != len(tables):
+        starts = [0] * len(tables)
+    spans = [range(a, max(b, a + 1)) for a, b in itertools.pairwise([*starts, len(file.lines)])]
+    return [_entry(file, *pair, choices) for pair in zip(tables, spans, strict=True)]
 
 
 def _entry(
-    path: str | Path,
-    table: dict[str, Any],
-    lines: Sequence[str],
-    span: range,
-    choices: dict[str, Sequence[str]],
+    file: TomlFile, table: dict[str, Any], span: range, choices: dict[str, Sequence[str]]
 ) -> Accepted:
-    def refuse(key: str, message: str) -> NoReturn:
-        raise UsageError(f"{path}:{_line_of(key, lines, span)}: {message}")
-
     fields = dict(table)
     for key, value in table.items():
         if key not in _KEYS:
-            refuse(key, unknown("key", key, _KEYS))
+            raise file.error(unknown("key", key, _KEYS), key, within=span)
         names = value if key == "dtypes" and isinstance(value, list) else [value]
         if not names or not all(isinstance(name, str) for name in names):
-            refuse(key, f"{key} must be {'a list of names' if key == 'dtypes' else 'one string'}")
+            form = "a list of names" if key == "dtypes" else "one string"
+            raise file.error(f"{key} must be {form}", key, within=span)
         if key == "dtypes":
-            names = [name.removeprefix("torch.") for name in names]
-            fields[key] = tuple(names)
+            names = fields[key] = tuple(name.removeprefix("torch.") for name in names)
         for name in names if key != "reason" else ():
             if name not in choices[key]:
-                refuse(key, unknown("dtype" if key == "dtypes" else key, name, choices[key]))
-    place = f"{path}:{span.start + 1}"
+                what = "dtype" if key == "dtypes" else key
+                raise file.error(unknown(what, name, choices[key]), key, name, span)
+    place = f"{file.path}:{span.start + 1}"
     for key in ("op", "reason"):
         if not table.get(key, "").strip():
-            raise UsageError(f"{place}: this entry needs its {key}")
+            raise ValueError(f"{place}: this entry needs its {key}")
     return Accepted(place=place, **fields)
 
 

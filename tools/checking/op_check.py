@@ -19,7 +19,7 @@ from .evaluation import Depth, Outcome, Request, evaluate
 from .judging import Judge, Mismatch, Verdict
 from .known import Accepted, Failure
 from .reports.error_profile import ErrorProfile
-from .reports.report import NO_GRADIENT, Cell, EdgeAnswer
+from .reports.results import LARGEST_ERROR, NO_GRADIENT, Cell, EdgeAnswer
 from .source import dtype_name, show_call
 from .workers.batches import replies_to
 from .workers.replies import Fault, Reply
@@ -254,5 +254,4 @@ def _has_slope(sample: Prepared) -> bool:
 
 
 def _short(number: float) -> float:
-    """Three digits of an error. It stops at 1e18, since JSON has no inf."""
-    return float(f"{min(number, 1e18):.3g}")
+    return float(f"{min(number, LARGEST_ERROR):.3g}")

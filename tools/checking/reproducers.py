@@ -13,7 +13,7 @@ from .evaluation import Request
 from .judging import Mismatch
 from .known import Failure
 from .op_check import OpCheck
-from .reports.report import NO_GRADIENT
+from .reports.results import NO_GRADIENT
 from .source import Snippet, dtype_name, literal, tensor_source
 from .targets.base import Target
 from .targets.loading import variable_for

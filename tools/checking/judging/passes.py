@@ -1,15 +1,8 @@
 """The ways in which an element can pass, so that none passes uncounted."""
 
-from collections import Counter
-from collections.abc import Mapping
 from enum import StrEnum
 
-QUANTITIES = {
-    "value": "value",
-    "gradient": "gradient",
-    "tangent": "forward mode",
-    "second": "second order",
-}
+from ..reports.results import QUANTITIES
 
 
 class Way(StrEnum):
@@ -30,29 +23,9 @@ class Way(StrEnum):
     RAISED = "the oracle raised"
 
 
-HELD = frozenset(
-    {Way.EXACT, Way.NEARLY_EXACT, Way.ATEN, Way.SILENT_ATEN, Way.NAN_LIKE_ATEN, Way.FLUSHED}
-)
-"""The ways that hold an element to a number."""
-
-
 def known_way(name: str) -> str:
     return f"known difference: {name}"
 
 
 def pass_name(kind: str, way: str) -> str:
     return f"{QUANTITIES[kind]}: {way}"
-
-
-def by_quantity(passes: Mapping[str, int]) -> dict[str, Counter[str]]:
-    """From counts by `pass_name` to the counts of each quantity's ways."""
-    found: dict[str, Counter[str]] = {}
-    for name, count in passes.items():
-        quantity, _, way = name.partition(": ")
-        found.setdefault(quantity, Counter())[way] += count
-    return {quantity: found[quantity] for quantity in QUANTITIES.values() if quantity in found}
-
-
-def unheld_share(ways: Counter[str]) -> float:
-    """The share of one quantity's passing elements that no number held."""
-    return sum(count for way, count in ways.items() if way not in HELD) / (ways.total() or 1)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...files import show
-from .report import EdgeAnswer, Report
+from .report import Report
+from .results import EdgeAnswer
 
 
 def changes(before: Report, after: Report) -> list[str]:

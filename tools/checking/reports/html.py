@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from .report import Cell, Report
+from .results import Cell, Results
 from .text import by_cause, by_op, notes, overall_status, verdict, ways_to_pass, worst_ulp
 
 _WIDTH, _HEIGHT = 300, 110
@@ -40,7 +40,7 @@ def _dots(cells: Sequence[Cell]) -> list[_Dot]:
     return [_Dot(_across(x), _down(error), dtype, x, error) for dtype, x, error in sorted(points)]
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     source = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     ops = by_op(report)

@@ -3,14 +3,14 @@
 import re
 from xml.etree import ElementTree
 
-from .report import Cell, Report
+from .results import Cell, Results
 from .text import by_cause, describe, verdict
 
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 """XML cannot hold these, not even escaped, and a target's error message may."""
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     suite = ElementTree.Element("testsuite", name=f"primrefs check: {report.heading}")
     for cell in report.cells:
         case = ElementTree.SubElement(
@@ -35,7 +35,7 @@ def render(report: Report) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{_ILLEGAL.sub("?", xml)}\n'
 
 
-def _describe_cell(case: ElementTree.Element, cell: Cell, report: Report) -> None:
+def _describe_cell(case: ElementTree.Element, cell: Cell, report: Results) -> None:
     findings = [
         finding
         for finding in report.findings

@@ -2,18 +2,12 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...errors import gist
-from .report import NO_GRADIENT, Cell, Finding, Report
+from .results import NO_GRADIENT, QUANTITIES, Cell, Finding, Results
 
-_QUANTITIES = {
-    "value": "value",
-    "gradient": "gradient",
-    "tangent": "forward mode",
-    "second": "second order",
-}
 _WORDED = ("error", "crash", "timeout", "state", "mutation", "aliasing", "dtype")
 """The kinds of finding whose words name their cause. Two wrong numbers may have two causes."""
 
@@ -35,7 +29,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def by_op(report: Report) -> dict[str, list[Cell]]:
+def by_op(report: Results) -> dict[str, list[Cell]]:
     groups: dict[str, list[Cell]] = {}
     for cell in report.cells:
         groups.setdefault(cell.op, []).append(cell)
@@ -73,24 +67,29 @@ def by_cause(findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
+def by_quantity(passes: Mapping[str, int]) -> dict[str, Counter[str]]:
+    """From counts by "QUANTITY: WAY" to the counts of each quantity's ways."""
+    found: dict[str, Counter[str]] = {}
+    for name, count in passes.items():
+        quantity, _, way = name.partition(": ")
+        found.setdefault(quantity, Counter())[way] += count
+    return {quantity: found[quantity] for quantity in QUANTITIES.values() if quantity in found}
+
+
 def ways_to_pass(cells: Sequence[Cell]) -> list[tuple[str, str, str, str]]:
     """Each quantity and way, with its elements and their share of the quantity's."""
-    ways: dict[str, Counter[str]] = {quantity: Counter() for quantity in _QUANTITIES.values()}
-    for cell in cells:
-        for name, elements in cell.passes.items():
-            quantity, _, way = name.partition(": ")
-            ways.setdefault(quantity, Counter())[way] += elements
+    ways = by_quantity(sum((Counter(cell.passes) for cell in cells), Counter[str]()))
     return [
         (quantity, way, f"{elements:,}", f"{elements / counts.total():.2%}")
         for quantity, counts in ways.items()
-        for way, elements in (+counts).most_common()
+        for way, elements in counts.most_common()
     ]
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: Results) -> list[str]:
     """What was judged, and what was not."""
     judged = sum((Counter(cell.judged) for cell in report.cells), Counter[str]())
-    parts = [f"{name} {judged[kind]:,}" for kind, name in _QUANTITIES.items() if judged[kind]]
+    parts = [f"{name} {judged[kind]:,}" for kind, name in QUANTITIES.items() if judged[kind]]
     lines = [f"Samples judged: {', '.join(parts)}."] if parts else []
     if missing := report.total("no_gradient"):
         ops = ", ".join(dict.fromkeys(cell.op for cell in report.cells if cell.no_gradient))
@@ -118,7 +117,7 @@ def describe(finding: Finding) -> list[str]:
     ]
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Results) -> str:
     if not report.checked:
         return "FAILED: nothing was checked, since the target covers none of these ops and dtypes"
     titles = {
@@ -135,7 +134,7 @@ def verdict(report: Report) -> str:
     return f"{'PASSED' if report.passed else 'FAILED'}: {', '.join(parts)}"
 
 
-def render(report: Report, reproducers: int = 10) -> str:
+def render(report: Results, reproducers: int = 10) -> str:
     """Reproducers are printed for the first few findings. The files hold them all."""
     lines = [f"primrefs check: {report.heading}", ""]
     failures = by_cause(report.failures)
