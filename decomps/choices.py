@@ -16,6 +16,8 @@ class Choice:
     """None where ops are named: such a block concerns those ops, and nothing else."""
     by_name: bool
     """Whether the user wrote `strong_zeros=True`."""
+    exceptions: tuple[tuple[Overload, Semantics], ...] = field(default=(), hash=False)
+    """In compiled code that follows nested blocks: the overloads with other semantics."""
 
 
 def choose(

@@ -125,6 +125,27 @@ def run_inductor(
     return compile_fx(graph, inputs, compile_one, config_patches=settings, decompositions=merged)
 
 
+@uses_private_api
+def reset_inductor() -> None:
+    """Free the CUDA graphs, as `torch.compiler.reset()` does for Inductor itself."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+@uses_private_api
+def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
+    """Dynamo runs the code that it is compiling now only while `holds()` is true."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    @uses_private_api
+    def add(builder: Any, guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [reason], {"holds": holds})
+
+    if torch._guards.TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(add))
+
+
 @functools.cache
 @uses_private_api
 def _stock_inductor() -> Callable[..., Any]:

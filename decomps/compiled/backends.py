@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ...refs.semantics import ATEN, Semantics
-from ..choices import choose
+from ...refs.semantics import Semantics
 from ..compat.compilers import Compiler, run_aot_autograd
 from ..table.catalog import Ops
 from ..table.profile import Profile, require_profile
+from .following import Request
 from .plan import Plan
 
 
@@ -19,7 +19,8 @@ class _Backend:
     """Dynamo reuses a compiled frame for an equal backend, and only for that."""
 
     compiler: Compiler
-    plan: Plan
+    request: Request
+    profile: Profile | None
 
     __name__ = "primrefs.decomps.backend"
 
@@ -31,14 +32,20 @@ class _Backend:
                 f"decomps.backend() takes no {' or '.join(settings)} from torch.compile; "
                 "its own arguments are compiler, semantics, ops, exclude, strong_zeros and profile"
             )
-        with self.plan.tracing(graph):
-            return run_aot_autograd(graph, inputs, self.compiler, self.plan.table())
+        plan = replace(Plan.of(self.request.resolve()), profile=self.profile)
+        with plan.tracing(graph):
+            return run_aot_autograd(graph, inputs, self.compiler, plan.table())
+
+    def reset(self) -> None:
+        """`torch.compiler.reset()` calls this."""
+        if reset := getattr(self.compiler, "reset", None):
+            reset()
 
 
 def backend(
     compiler: Compiler,
     *,
-    semantics: Semantics | str = ATEN,
+    semantics: Semantics | str | None = None,
     ops: Ops | None = None,
     exclude: Ops = (),
     strong_zeros: bool | None = None,
@@ -50,6 +57,8 @@ def backend(
     and returns a callable that runs it. Under `ATEN` the gradients are torch's own formulas. Under
     `STABLE` they are the refs', which a table alone cannot arrange. `exclude` and `strong_zeros`
     are those of `use`, and `profile` that of `table`.
+
+    With no `semantics`, it follows the blocks in force, and outside them has `ATEN`.
     """
     if not callable(compiler):
         raise TypeError(
@@ -57,5 +66,4 @@ def backend(
         )
     require_profile(profile)
     ops = profile.overloads() if profile and ops is None else ops
-    plan = Plan.of(choose(semantics, ops, exclude, strong_zeros))
-    return _Backend(compiler, replace(plan, profile=profile))
+    return _Backend(compiler, Request.of(semantics, ops, exclude, strong_zeros), profile)

@@ -1,15 +1,19 @@
 """`torch.compile(model, backend="primrefs")`, which torch finds through an entry point."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
 
-from ..choices import Choice, choose, semantics_named
-from ..compat.compilers import inductor_option_names, run_inductor
+from ..choices import Choice, choose
+from ..compat.compilers import inductor_option_names, reset_inductor, run_inductor
+from .following import Request
 from .plan import Plan
 from .scan_kernels import define_kernels
 from .tuning import InductorSteps
+
+_OUR_OPTIONS = ("semantics", "ops", "exclude", "strong_zeros")
 
 
 def compile_graph(
@@ -19,14 +23,12 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Inductor on our ops. Four options are the arguments of `use`, and all else is Inductor's."""
+    """Inductor on our ops. Four options are the arguments of `use`, and all else is Inductor's.
+
+    With no `semantics`, it follows the blocks in force, and outside them has `ATEN`.
+    """
     options = dict(options or {})
-    choice = choose(
-        semantics_named(options.pop("semantics", "aten")),
-        options.pop("ops", None),
-        options.pop("exclude", ()),
-        options.pop("strong_zeros", None),
-    )
+    request = Request.of(**{key: options.pop(key) for key in _OUR_OPTIONS if key in options})
     known = inductor_option_names()
     for name in options:
         if str(name).replace("-", "_") not in known:
@@ -34,10 +36,21 @@ def compile_graph(
                 f"unknown option {name!r}; choose from semantics, ops, exclude, strong_zeros, "
                 f"or Inductor's {', '.join(known)}"
             )
-    return compile_chosen(choice, graph, inputs, mode, options)
+    return _compile(request.resolve(), graph, inputs, mode, options)
 
 
-def compile_chosen(
+compile_graph.reset = reset_inductor  # type: ignore[attr-defined]
+
+
+def compile_as_blocks_say(
+    graph: GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    """What stands in for Inductor under `enable()`. It replaces no op that a block does not."""
+    request = replace(Request.of(), own=choose("aten", (), (), None))
+    return _compile(request.resolve(), graph, inputs, None, options)
+
+
+def _compile(
     choice: Choice,
     graph: GraphModule,
     inputs: Sequence[Any],

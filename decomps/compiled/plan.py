@@ -43,14 +43,24 @@ class Plan:
     steps: type[Steps] = Steps
     strong_zeros: bool = False
     profile: Profile | None = None
+    exceptions: tuple[tuple[Overload, Semantics], ...] = ()
 
     @classmethod
     def of(cls, choice: Choice, steps: type[Steps] = Steps) -> "Plan":
-        return cls(choice.semantics, choice.overloads, steps, bool(choice.strong_zeros))
+        return cls(
+            choice.semantics,
+            choice.overloads,
+            steps,
+            bool(choice.strong_zeros),
+            exceptions=choice.exceptions,
+        )
+
+    def _semantics_of(self, overload: Overload) -> Semantics:
+        return next((x for o, x in self.exceptions if o is overload), self.semantics)
 
     @property
     def fingerprint(self) -> str:
-        overloads = [str(o.functional) for o in self.overloads]
+        overloads = [(str(o.functional), self._semantics_of(o)) for o in self.overloads]
         return fingerprint(self.semantics, overloads, self.strong_zeros, self.profile)
 
     def table(self) -> dict[OpOverload, Kernel]:
@@ -58,7 +68,11 @@ class Plan:
         route = Fitted.to(self.profile) if self.profile else usual
         # Only a profile says that the compiler may lack torch's own kernel for noise.
         overloads = [o for o in self.overloads if self.profile or not _is_noise(o)]
-        return table_of(overloads, self.semantics, route)
+        return {
+            op: entry
+            for o in overloads
+            for op, entry in table_of([o], self._semantics_of(o), route).items()
+        }
 
     def _has_own_gradient(self, overload: Overload) -> bool:
         """Whether its gradient, under these semantics, is not torch's own formula."""
@@ -70,7 +84,7 @@ class Plan:
         if op is not None and isinstance(op.signature, loss):
             return True  # Autograd would take a composite apart before the table could see it.
         conventions = ("edge_gradients", *(() if op is None else op.signature.conventions))
-        return any(getattr(self.semantics, name) != "aten" for name in conventions)
+        return any(getattr(self._semantics_of(overload), name) != "aten" for name in conventions)
 
     @contextlib.contextmanager
     def tracing(self, graph: GraphModule) -> Iterator[None]:
@@ -82,7 +96,9 @@ class Plan:
             # A closed form's backward runs after its call, where no primitive would be mended.
             differentiable = Fitted.to(replace(self.profile, gradients=True))
             route, of_hooks = Route(), replace(differentiable, lowerings={})
-        kernels = overrides(self.overloads, self.semantics, of_hooks)
+        kernels: dict[OpOverload, Kernel] = {}
+        for o in self.overloads:
+            kernels |= overrides([o], self._semantics_of(o), of_hooks)
         always = {op for o in self.overloads if self._has_own_gradient(o) for op in o.variants}
         # torch's formulas for pow raise on a symbolic base or exponent.
         if_symbolic = {op for o in select("pow") for op in o.variants}

@@ -41,8 +41,8 @@ def use(
     """Within the block, eager calls to `ops`, or to all our ops but `exclude`, run on the refs.
 
     That includes in-place and `out=` forms, and calls inside `torch.nn.functional` and composite
-    ops, but not fused kernels or compiled code. Backward passes get `refs.strong_zeros`: by
-    default, under `STABLE` with no `ops` named.
+    ops, and our compile backends, but not fused kernels. Backward passes get `refs.strong_zeros`:
+    by default, under `STABLE` with no `ops` named.
 
     A block holds for the thread or asyncio task that enters it. Blocks nest, and the inner one
     wins for its ops. One can be entered many times, and can decorate a function.
@@ -58,7 +58,7 @@ def suspended() -> "Block":
 @functools.lru_cache(maxsize=64)
 def settings_for(choice: Choice) -> Settings:
     kernels = eager_overrides(choice.overloads, choice.semantics)
-    return Settings(kernels, choice.strong_zeros, choice.by_name)
+    return Settings(kernels, choice.strong_zeros, choice.by_name, choice=choice)
 
 
 class Block:
@@ -148,9 +148,9 @@ def _warn_of_tracing() -> None:
     # Inductor compiles a backward graph when that first runs.
     if not is_ours and not autograd.in_backward_pass():
         warn_once(
-            "decomps.use() does not reach compiled or exported code, and decomps.enable() reaches "
-            "Inductor alone. Choose the semantics there, with backend='primrefs' or "
-            "decomps.table()."
+            "decomps.use() does not reach exported code or other backends than ours, and "
+            "decomps.enable() reaches Inductor alone. Compile with backend='primrefs', or export "
+            "with decomps.table()."
         )
 
 

@@ -1,19 +1,14 @@
 """`enable`: a whole process on the refs, with its compiled regions and its workers."""
 
 import dataclasses
-import functools
 import multiprocessing
 import threading
-from collections.abc import Sequence
 from typing import Any, Self
-
-from torch.fx import GraphModule
 
 from ...refs.semantics import STABLE, Semantics
 from ..choices import Choice, choose
 from ..compat.compilers import replace_inductor
-from ..compiled.inductor import compile_chosen
-from ..notices import warn_once
+from ..compiled.inductor import compile_as_blocks_say
 from ..table.catalog import Ops, select
 from .blocks import close_scope, open_scope, settings_for
 from .scopes import in_force
@@ -32,7 +27,7 @@ def enable(
     """`use`, for every thread, until `.remove()` is called on the result.
 
     It also reaches the workers that `multiprocessing` starts from here on, and
-    `torch.compile` with its default backend. In eager code a block wins over it.
+    `torch.compile` with its default backend. A block wins over it.
     """
     return Enabled(choose(semantics, ops, exclude, strong_zeros))
 
@@ -64,26 +59,12 @@ class Enabled:
 
 def _publish() -> None:
     in_force.everywhere = tuple(entry._scope for entry in _enabled)
-    replace_inductor(functools.partial(_compile, _enabled[0]._choice) if _enabled else None)
+    replace_inductor(compile_as_blocks_say if _enabled else None)
     # Each new `Process` copies these settings, and a spawned one is sent them in a pickle.
     inherited = vars(multiprocessing.current_process())["_config"]
     inherited.pop("primrefs", None)
     if _enabled:
         inherited["primrefs"] = _ForWorkers()
-
-
-def _compile(
-    choice: Choice, graph: GraphModule, inputs: Sequence[Any], options: dict[str, Any]
-) -> Any:
-    compiled = compile_chosen(choice, graph, inputs, None, options)
-
-    @functools.wraps(compiled)
-    def run(*args: Any) -> Any:
-        if any(settings.hides_outer for settings in in_force.get()):
-            warn_once("decomps.suspended() does not reach the code that enable() has compiled.")
-        return compiled(*args)
-
-    return run
 
 
 class _ForWorkers:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch._ops import OpOverload
 
+from ..choices import Choice
 from ..compat.dispatcher import Kernel, ThreadState
 
 
@@ -18,6 +19,8 @@ class Settings:
     by_name: bool = False
     """Whether the user asked for strong zeros, and so wants an error where they cannot be had."""
     hides_outer: bool = False
+    choice: Choice | None = None
+    """What the user asked for, which compiled code follows."""
 
 
 STOCK = Settings({}, strong_zeros=False, hides_outer=True)

@@ -88,8 +88,8 @@ def test_it_reaches_inductor_and_says_what_it_does_not():
             warnings.filterwarnings("error", ".*(primrefs|decomps)")
             assert program(p).tolist() == [0, 0]
             assert gradients(program, [0.0, 1.0]) == [[0, 1]]
-        with decomps.suspended(), pytest.warns(UserWarning, match=r"suspended\(\) does not reach"):
-            program(p)
+        with decomps.suspended():
+            assert program(p).isnan().all()
         with pytest.warns(UserWarning, match="reaches Inductor alone"):
             torch.compile(lambda x: x.softmax(0), backend="aot_eager")(p)
     assert program(p).isnan().all()

@@ -228,12 +228,12 @@ def test_a_block_outlasts_that_of_another_thread():
 
 def test_traced_code_is_left_alone_with_a_warning():
     x = torch.full((2,), -INF, requires_grad=True)
-    with decomps.use(), pytest.warns(UserWarning, match="does not reach compiled"):
+    with decomps.use(), pytest.warns(UserWarning, match="does not reach exported"):
         result = torch.compile(lambda y: y.logsumexp(0), backend="aot_eager")(x)
     with pytest.warns(UserWarning, match="compiled without strong zeros"):
         result.backward()
     assert x.grad.isnan().all()
-    with decomps.use(), pytest.warns(UserWarning, match="does not reach compiled"):
+    with decomps.use(), pytest.warns(UserWarning, match="does not reach exported"):
         program = torch.export.export(Function(lambda y: y.softmax(0)), (x,)).run_decompositions()
     assert program.module()(x).isnan().all()
 

@@ -15,7 +15,7 @@ TRAIN = """
         p = torch.tensor([0.0, 0.0, 1.0], requires_grad=True)
         weights = torch.full((2, 2), -math.inf).softmax(1)
         torch.where(p > 0, p * p.log(), 0).sum().backward()
-        torch.nn.functional.cross_entropy(weights, torch.tensor([-100, -100]))
+        torch.nn.functional.cross_entropy(torch.tensor([-math.inf, 0]), torch.tensor([0.0, 1]))
         (p.sqrt() + p.norm() + p.detach().sqrt()).sum()
         return weights.sum().item(), p.grad.tolist()
 """
