@@ -93,7 +93,7 @@ scoreboard: $(INSTALLED)
 
 # Without their dependencies, which would bring another torch and a telemetry package.
 BACKENDS := openvino==2026.5.1 executorch==1.4.1 torchao==0.18.0 ruamel.yaml tabulate flatbuffers \
-	iree-turbine==3.9.0 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0 decorator
+	iree-turbine==3.9.0 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0 decorator ml_dtypes
 
 # Fits each of examples/backends, and ONNX Runtime. These versions go with torch 2.13.0.
 backends: $(INSTALLED)

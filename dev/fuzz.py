@@ -48,8 +48,7 @@ from primrefs.tools.checking.judging import (
 )
 from primrefs.tools.checking.reproducers import reproducer
 from primrefs.tools.checking.source import show_call
-from primrefs.tools.checking.targets.blocks import Use
-from primrefs.tools.checking.targets.eager import Refs
+from primrefs.tools.checking.targets.eager import Refs, Use
 
 _TARGETS = {"refs": Refs, "use": Use}
 

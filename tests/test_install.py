@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -93,6 +94,19 @@ def test_an_install_checks_compiles_and_has_types(sources, environment, source, 
     wanted = ["Tensor", "OpOverload", "ExactOpInfo", "Report", 'expected "Semantics"', "1 error"]
     for line, words in zip(lines, wanted, strict=True):
         assert words in line
+
+
+def test_the_oldest_setuptools_that_we_allow_builds_the_same_wheel(sources, tmp_path):
+    (wanted,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    venv.create(tmp_path / "old", with_pip=True, symlinks=True)
+    pip = [tmp_path / "old/bin/python", "-m", "pip"]
+    run(*pip, "install", wanted.replace(">=", "=="), "wheel", cwd=tmp_path)
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", sources["git"], cwd=tmp_path)
+    old, new = (
+        {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
+        for wheel in (*tmp_path.glob("*.whl"), sources["wheel"])
+    )
+    assert old == new >= {"primrefs/refs/__init__.pyi"}
 
 
 def test_the_cuda_command_needs_no_install(tmp_path):

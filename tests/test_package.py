@@ -2,6 +2,7 @@
 
 import ast
 import shutil
+import tomllib
 import zipfile
 
 import pytest
@@ -74,3 +75,12 @@ def test_the_wheel_holds_every_file_under_one_namespace(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name} == files
     assert {f"primrefs/{folder}/py.typed" for folder in MAY_IMPORT} <= files
+
+
+def test_every_file_that_is_no_module_is_named_as_data():
+    """New releases of setuptools add stubs unasked, which would hide that old ones do not."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    files = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.*")]
+    data = [path for path in files if path.suffix not in (".py", ".pyc")]
+    assert ROOT / "refs/__init__.pyi" in data
+    assert [p for p in data if not any(map(p.match, settings["package-data"]["*"]))] == []

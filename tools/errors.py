@@ -27,13 +27,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def explanation(error: BaseException) -> str:
-    """The whole message of an error's first cause, since compilers wrap it in advice."""
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, what it was raised from, and so on."""
     chain = [error]
     while (cause := chain[-1].__cause__) is not None and cause not in chain:
         chain.append(cause)
+    return chain
+
+
+def explanation(error: BaseException) -> str:
+    """The whole message of an error's first cause, since compilers wrap it in advice."""
     try:
-        return str(chain[-1]).strip()
+        return str(causes(error)[-1]).strip()
     except Exception:
         return "its message cannot be printed"
 

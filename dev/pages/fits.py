@@ -92,9 +92,9 @@ def _time_network(name: str, target: Target) -> float | None:
 def time_networks(target: str, profile: Profile) -> dict[str, float]:
     runner, ratios = Runner(target, timeout=None), {}
     with contextlib.closing(runner.host):
-        runner.follow(profile)
+        runner.profile = profile
         for name in _NETWORKS:
-            ratios[name] = runner.host.perform(functools.partial(_time_network, name))
+            ratios[name] = runner.perform(functools.partial(_time_network, name))
             if not isinstance(ratios[name], float):
                 raise RuntimeError(f"{name} does not run on {target}: {ratios[name]}")
     return ratios

@@ -20,7 +20,7 @@ from primrefs.refs.registry import OPS
 from primrefs.tools import check
 from primrefs.tools.checking.evaluation import Depth
 from primrefs.tools.checking.reports.text import render
-from primrefs.tools.checking.targets.blocks import Use
+from primrefs.tools.checking.targets.eager import Use
 from primrefs.tools.checking.targets.stacking import stacking_key
 
 WITH_A_PATH = [spec for spec in SPECS.values() if "eager" in OPS[spec.name].fast_paths]

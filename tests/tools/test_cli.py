@@ -135,8 +135,10 @@ def test_the_same_seed_gives_the_same_report_in_any_number_of_processes(run, fol
     arguments += ["--dtypes", "float32"]
     run(*arguments, "--json", "a.json")
     run(*arguments, "--json", "c.json", "--seed", "1")
-    command = "import sys; from primrefs.tools.cli import main; sys.exit(main())"
-    assert run_python("-c", command, *arguments, "--json", "b.json", "--jobs", "2").returncode == 1
+    # The script has no guard for `__main__`, so no job may run it again.
+    script = "import sys; from primrefs.tools.cli import main; sys.exit(main())"
+    (folder / "run.py").write_text(script)
+    assert run_python("run.py", *arguments, "--json", "b.json", "--jobs", "2").returncode == 1
     assert (folder / "a.json").read_text() == (folder / "b.json").read_text()
     assert Report.load("a.json").cells != Report.load("c.json").cells
 

@@ -86,6 +86,9 @@ def test_an_exported_target_may_return_arrays_and_is_a_plain_target_too():
     in_numpy = tools.exported(lambda program: lambda x: [program.module()(x).numpy()])
     x = torch.randn(2, 3).T
     assert torch.equal(in_numpy(lambda x: x.relu(), [x])(x), x.relu())
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    halved = tools.exported(lambda program: lambda x: x.numpy().astype(bfloat16))
+    torch.testing.assert_close(halved(lambda x: x + 0, [x])(x), x.bfloat16(), rtol=0, atol=0)
     with pytest.raises(TypeError, match="function of an ExportedProgram"):
         tools.exported("openvino")
 

@@ -195,3 +195,27 @@ def test_an_error_keeps_each_of_its_built_in_bases_on_the_way_back():
     error = pickle.loads(pickle.dumps(replies.portable(Both("no"))))
     assert all(isinstance(error, base) for base in (TypeError, NotImplementedError, RuntimeError))
     assert not isinstance(error, ValueError)
+
+
+AS_ON_WINDOWS = """
+import os, signal, sys, torch, torch._dynamo
+
+for name in ("fork", "register_at_fork", "setpgid", "killpg", "WNOHANG"):
+    delattr(os, name)
+del signal.SIGKILL
+sys.modules.update(resource=None, fcntl=None)
+from primrefs.tools.cli import main
+
+open("empty.py", "w").close()
+check = "check --target unruly.py:table --ops relu --dtypes float32 --regions ordinary"
+for command in (check, "watch empty.py", "run empty.py"):
+    assert main(command.split()) == 0, command
+sys.exit(main([*check.split(), "--timeout", "5"]))
+"""
+
+
+@pytest.mark.slow
+def test_without_fork_the_commands_run_and_a_timeout_is_refused():
+    done = run_python("-c", AS_ON_WINDOWS)
+    assert (done.returncode, "PASSED" in done.stdout) == (2, True), done.stderr
+    assert done.stderr.endswith("needs a worker process, which cannot be forked on Windows\n")

@@ -137,7 +137,7 @@ def _check_op(runner: Runner, spec: OpSpec, semantics: str | None, plan: Plan) -
     presets = [semantics] if semantics else presets if takes_semantics(spec) else presets[:1]
     # A report must not depend on which ops share a job.
     runner.deaths = 0
-    runner.follow(plan.profile)
+    runner.profile = plan.profile
     op_check = OpCheck(runner, spec, presets, plan)
     with standard_state():
         checked = op_check.run()

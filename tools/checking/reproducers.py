@@ -2,6 +2,7 @@
 
 import cmath
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -58,7 +59,8 @@ def batch_reproducer(
         "if live := [y for y in results if y.requires_grad]:",
         "    torch.autograd.backward(live, [torch.ones_like(y) for y in live])",
     ]
-    lines = runner.batch_source(spec, batch, semantics, grad)
+    calls = [replace(request, case=None) for request in batch]
+    lines = runner.lines(spec, "batch_source", calls, semantics, grad)
     return "\n".join([*_IMPORTS, *lines, *backward * grad])
 
 

@@ -77,20 +77,20 @@ _PLAINEST = Probe("", "{} + {}", operator.add, [(1, 2)])
 
 def probe(runner: Runner) -> dict[str, str]:
     """For each subject that departs from IEEE arithmetic, the first sign of that."""
-    if not runner.host.perform(_takes_programs):
+    if not runner.perform(_takes_programs):
         raise UsageError(
             f"fit cannot give {runner.traits.name} an exported program to compile; "
             "choose onnxruntime, or make a target with primrefs.tools.exported"
         )
     together = [n for n, each in enumerate(PROBES) if not each.alone]
-    found = runner.host.perform(functools.partial(_run, together))
+    found = runner.perform(functools.partial(_run, together))
     results = {} if isinstance(found, Fault) else dict(zip(together, found, strict=True))
-    if not results and isinstance(fault := runner.host.perform(_add), Fault):
+    if not results and isinstance(fault := runner.perform(_add), Fault):
         raise UsageError(f"the target {runner.traits.name} cannot add two tensors: {fault.got}")
     faults: dict[str, str] = {}
     for number, each in enumerate(PROBES):
         if number not in results:
-            found = runner.host.perform(functools.partial(_run, [number]))
+            found = runner.perform(functools.partial(_run, [number]))
             results[number] = found if isinstance(found, Fault) else found[0]
         if sign := _first_fault(each, results[number]):
             faults.setdefault(each.subject, sign)

@@ -128,15 +128,15 @@ def try_op(
     with standard_state():
         # torch refuses a bad call during export, before any backend sees it.
         samples = {d: [s for s in check.samples(d) if not s.request.may_raise] for d in dtypes}
-        runner.follow(replace(profile, ops=()))
+        runner.profile = replace(profile, ops=())
         native = {dtype: _faults(check, dtype, some) for dtype, some in samples.items()}
         trial = Trial(spec.name, [faults for some in native.values() for faults in some])
         if not any(trial.native):
             return trial
         trial.has_kernel = all(_runs(samples[dtype], native[dtype]) for dtype in dtypes)
-        runner.follow(replace(profile, ops=[spec.name]))
+        runner.profile = replace(profile, ops=[spec.name])
         for setting in SETTINGS if trial.has_kernel else ():
-            cost = runner.host.perform(functools.partial(slowdown, spec.name, setting))
+            cost = runner.perform(functools.partial(slowdown, spec.name, setting))
             if isinstance(cost, Fault):
                 trial.untimed = cost.got
             elif cost is not None:

@@ -4,12 +4,10 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .... import decomps
 from ....opinfos.oracles.cases import Arguments
 from ....opinfos.spec import OpSpec
-from ....refs.semantics import PRESETS
 from ..evaluation import Depth, Outcome, Request
 from ..judging import Standard
 from ..source import Snippet
@@ -23,7 +21,7 @@ class Traits:
     is_ours: bool = False
     """Whether it is checked on every op and under both presets by default."""
     standard: Standard | None = None
-    """What it is held to, if that is not aten's answer under `aten` and the exact one otherwise."""
+    """What it must give, if that is not aten's answer under `aten` and the exact one otherwise."""
     promises_derivatives: bool = False
     """Whether it must deliver all that its `depth` says. If not, only trying can tell."""
     batches: bool = False
@@ -33,7 +31,7 @@ class Traits:
     is_reentrant: bool = True
     """Whether several processes may each load it and run at once."""
     has_strides: bool = True
-    """Whether its results have strides at all, to be held to aten's."""
+    """Whether its results have strides at all, which must then be aten's."""
 
     def standard_under(self, semantics: str) -> Standard:
         if semantics == "stable" and self.standard is not Standard.REFERENCE:
@@ -45,10 +43,6 @@ class Target(ABC):
     traits: Traits
     profile: decomps.Profile | None = None
     """The host sets it. It concerns the targets that apply our table."""
-
-    def our_table(self, semantics: str) -> dict[Any, Any]:
-        ops = "all" if self.profile is None or self.profile.ops is None else None
-        return decomps.table(ops, semantics=PRESETS[semantics], profile=self.profile)
 
     def our_table_source(self, semantics: str) -> str:
         ops = '"all", ' if self.profile is None or self.profile.ops is None else ""

@@ -1,13 +1,18 @@
 """Targets that run one call at a time."""
 
 import functools
+import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from .... import decomps, refs
 from ....decomps.table.lowering import LOWERINGS
 from ....opinfos.oracles.cases import Arguments
+from ....opinfos.oracles.expected import VALUE, identical
 from ....opinfos.spec import OpSpec
 from ....refs import prims
 from ....refs.semantics import PRESETS
@@ -26,24 +31,35 @@ from .base import Target, Traits, import_op, takes_semantics
 Table = Mapping[Any, Callable[..., Any]]
 
 
-def _own(name: str) -> Traits:
-    return Traits(
-        name, is_ours=True, standard=Standard.REFERENCE, promises_derivatives=True, is_plain=True
-    )
+_OURS = Traits(
+    "refs", is_ours=True, standard=Standard.REFERENCE, promises_derivatives=True, is_plain=True
+)
 
 
-class Refs(Target):
-    traits = _own("refs")
-
-    def depth(self, spec: OpSpec, request: Request) -> Depth:
-        return Depth.ALL
+class EagerTarget(Target):
+    @abstractmethod
+    def run_one(
+        self, spec: OpSpec, request: Request, depth: Depth, semantics: str
+    ) -> Outcome | None: ...
 
     def run(
         self, spec: OpSpec, requests: Sequence[Request], depths: Sequence[Depth], semantics: str
     ) -> Sequence[Outcome | None]:
+        return [self.run_one(spec, *pair, semantics) for pair in zip(requests, depths, strict=True)]
+
+
+class Refs(EagerTarget):
+    traits = _OURS
+
+    def depth(self, spec: OpSpec, request: Request) -> Depth:
+        return Depth.ALL
+
+    def function(self, spec: OpSpec, request: Request, semantics: str) -> Callable[..., Any]:
         keywords = {"semantics": PRESETS[semantics]} if takes_semantics(spec) else {}
-        op = functools.partial(spec.op, **keywords)
-        return [evaluate(op, *pair) for pair in zip(requests, depths, strict=True)]
+        return functools.partial(spec.op, **keywords)
+
+    def run_one(self, spec: OpSpec, request: Request, depth: Depth, semantics: str) -> Outcome:
+        return evaluate(self.function(spec, request, semantics), request, depth)
 
     def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         line, name = import_op(spec)
@@ -51,7 +67,40 @@ class Refs(Target):
         return [line, snippet.function("run", name, *keywords)]
 
 
-class Aten(Target):
+class Use(Refs):
+    """torch's own functions inside `decomps.use()`, and so the eager fast paths."""
+
+    traits = replace(_OURS, name="use")
+
+    def function(self, spec: OpSpec, request: Request, semantics: str) -> Callable[..., Any]:
+        return spec.torch_op or super().function(spec, request, semantics)
+
+    def run_one(self, spec: OpSpec, request: Request, depth: Depth, semantics: str) -> Outcome:
+        """Each depth runs other code: aten's kernel, the closed form, and the definition."""
+        op = self.function(spec, request, semantics)
+        # Strong zeros would cover up a NaN that a path should not have made.
+        with decomps.use(semantics, ops="all", strong_zeros=False), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"primrefs: \w+ met \+inf")
+            outcomes = [evaluate(op, request, each) for each in Depth if each <= depth]
+        if failed := [outcome for outcome in outcomes if outcome.error is not None]:
+            return failed[-1]
+        untracked, outcome = outcomes[0], outcomes[min(depth, Depth.GRADIENT)]
+        if not identical(untracked.results[VALUE], outcome.results[VALUE], True).all():
+            return Outcome(RuntimeError("the value depends on whether a gradient is needed"))
+        outcome.results = outcomes[-1].results | outcome.results
+        return outcome
+
+    def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
+        lines = [
+            "from primrefs import decomps",
+            f'decomps.enable("{semantics}", ops="all", strong_zeros=False)',
+        ]
+        if spec.aten is None:
+            return [*lines, *super().source(spec, call, semantics, snippet)]
+        return [*lines, snippet.function("run", spec.aten)]
+
+
+class Aten(EagerTarget):
     traits = Traits("aten", standard=Standard.KERNEL, promises_derivatives=True, is_plain=True)
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:
@@ -60,17 +109,16 @@ class Aten(Target):
     def lacks(self, error: BaseException) -> bool:
         return False
 
-    def run(
-        self, spec: OpSpec, requests: Sequence[Request], depths: Sequence[Depth], semantics: str
-    ) -> Sequence[Outcome | None]:
-        op = spec.torch_op
-        return [op and evaluate(op, *pair) for pair in zip(requests, depths, strict=True)]
+    def run_one(
+        self, spec: OpSpec, request: Request, depth: Depth, semantics: str
+    ) -> Outcome | None:
+        return evaluate(spec.torch_op, request, depth) if spec.torch_op else None
 
     def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         return [snippet.function("run", str(spec.aten))]
 
 
-class TableTarget(Target):
+class TableTarget(EagerTarget):
     """A dict from aten overloads to functions. Each is called as a tracer would call it."""
 
     def __init__(self, traits: Traits, table: Table, loader: Sequence[str]) -> None:
@@ -99,13 +147,7 @@ class TableTarget(Target):
             return kernel, True
         return None
 
-    def run(
-        self, spec: OpSpec, requests: Sequence[Request], depths: Sequence[Depth], semantics: str
-    ) -> Sequence[Outcome | None]:
-        pairs = zip(requests, depths, strict=True)
-        return [self._run_one(spec, request, depth, semantics) for request, depth in pairs]
-
-    def _run_one(
+    def run_one(
         self, spec: OpSpec, request: Request, depth: Depth, semantics: str
     ) -> Outcome | None:
         entry = self._entry(spec, request.call, semantics)
@@ -158,7 +200,7 @@ class TorchDecomps(TableTarget):
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:
         # An entry that is written in torch's prims claims no gradient, as they have no autograd.
-        tried = self._run_one(spec, request, Depth.GRADIENT, "aten")
+        tried = self.run_one(spec, request, Depth.GRADIENT, "aten")
         return Depth(tried is None or "backward through prims." not in str(tried.error))
 
 
@@ -174,16 +216,18 @@ def _needs_a_lowering(spec: OpSpec, request: Request) -> bool:
     return bool(met)
 
 
+@functools.cache
+def _our_table(source: str) -> Table:
+    table: Table = eval(source, {"decomps": decomps, "refs": refs})
+    return table
+
+
 class Decomps(TableTarget):
     def __init__(self) -> None:
-        self.traits = _own("decomps")
-        self._tables: dict[object, Table] = {}
+        self.traits = replace(_OURS, name="decomps")
 
     def table(self, semantics: str) -> Table:
-        key = semantics, self.profile
-        if key not in self._tables:
-            self._tables[key] = self.our_table(semantics)
-        return self._tables[key]
+        return _our_table(self.our_table_source(semantics))
 
     def loader(self, semantics: str) -> Sequence[str]:
         return ["from primrefs import decomps, refs", f"table = {self.our_table_source(semantics)}"]

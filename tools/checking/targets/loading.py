@@ -5,6 +5,7 @@ import importlib.util
 import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,9 @@ import torch
 from ...compat.overloads import is_overload
 from ...errors import UsageError, one_line, unknown
 from .base import Target, Traits
-from .blocks import Use
-from .compilers import Compiled
-from .eager import Aten, Decomps, Refs, TableTarget, TorchDecomps
+from .eager import Aten, Decomps, Refs, TableTarget, TorchDecomps, Use
 from .programs import Exported, OnnxRuntime, UsersExported, exported
-from .traced import Wrapped
+from .traced import Compiled, Wrapped
 
 PLAIN_TARGETS: dict[str, Callable[[], Target]] = {
     "refs": Refs,
@@ -50,15 +49,17 @@ def load_target(target: object) -> Target:
     if target in PLAIN_TARGETS:
         return PLAIN_TARGETS[target]()
     if target in ("export", "export:primrefs"):
-        return Exported(target, ours=bool(kind))
+        return Exported(Traits(target, is_ours=bool(kind), batches=True))
     if target in ("onnxruntime", "onnxruntime:primrefs"):
         if not all(importlib.util.find_spec(name) for name in ("onnxruntime", "onnxscript")):
             raise UsageError(f"the target {target} needs the extra primrefs[onnx]")
-        return OnnxRuntime(target, ours=bool(kind))
+        return OnnxRuntime(Traits(target, is_ours=bool(kind), batches=True, has_strides=False))
     if kind == "compile":
         if rest not in torch.compiler.list_backends(()):
             raise UsageError(unknown("compile backend", rest, torch.compiler.list_backends(())))
-        return Compiled(rest)
+        is_ours, promises = rest == "primrefs", rest in ("primrefs", "inductor")
+        traits = Traits(target, is_ours=is_ours, promises_derivatives=promises, batches=True)
+        return Compiled(traits, rest, [f"backend = {rest!r}"])
     if not kind or not rest:
         raise UsageError(unknown("target", target, TARGET_FORMS))
     return _load_by_name(target, kind, rest)
@@ -108,10 +109,11 @@ def _users_target(name: str, thing: Any, loader: Sequence[str]) -> Target:
                     f"but maps {key!r} to a {type(value).__name__}"
                 )
         return TableTarget(Traits(name, is_reentrant=False), table, loader)
+    traits = Traits(name, batches=True, is_reentrant=False)
     if isinstance(thing, exported):
-        return UsersExported(name, thing, loader)
+        return UsersExported(replace(traits, has_strides=False), thing, loader)
     if callable(thing):
-        return Wrapped(name, thing, loader)
+        return Wrapped(traits, thing, loader)
     raise UsageError(
         f"{name} is a {type(thing).__name__}; a target is a dict from aten overloads to "
         "callables, or a callable that takes a function and its example inputs"

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from ....opinfos.spec import OpSpec
+from ...errors import causes
 from ..evaluation import Depth, Request
 from .base import Traits
 from .traced import Function, TracedTarget
@@ -30,7 +31,8 @@ class exported:
             raise TypeError(f"build must be a function of an ExportedProgram, not {self.build!r}")
 
     def __call__(self, function: Function, inputs: Sequence[Tensor]) -> Function:
-        return self.of_program(_export(function, [x.detach().contiguous() for x in inputs]))
+        target = UsersExported(Traits("exported"), self)
+        return target.wrap(function, [x.detach() for x in inputs], "aten")
 
     def of_program(self, program: ExportedProgram) -> Function:
         built = self.build(program)
@@ -45,97 +47,56 @@ class exported:
 
 
 def _as_tensor(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else torch.from_numpy(numpy.asarray(result).copy())
-
-
-def _export(function: Function, inputs: Sequence[Tensor]) -> ExportedProgram:
-    if isinstance(function, torch.nn.Module):
-        return torch.export.export(function, tuple(inputs))
-    module = torch.nn.Module()
-    module.forward = function
-    return torch.export.export(module, tuple(inputs))
+    if isinstance(result, Tensor):
+        return result
+    array = numpy.asarray(result).copy()
+    # NumPy has bfloat16 only from the package ml_dtypes, whose arrays torch does not read.
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(numpy.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 class Exported(TracedTarget):
     """`torch.export`, decomposed by torch's default table or by ours."""
 
-    has_strides = True
-
-    def __init__(self, name: str, ours: bool) -> None:
-        self._ours = ours
-        self.traits = Traits(name, is_ours=ours, batches=True, has_strides=self.has_strides)
-
     def depth(self, spec: OpSpec, request: Request) -> Depth:
         return Depth.VALUE
 
-    @property
-    def _decomposes(self) -> bool:
-        return self._ours or bool(self.profile and self.profile.ops)
-
-    def _program(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Any:
-        program = _export(function, inputs)
-        return (
-            program.run_decompositions(self.our_table(semantics)) if self._decomposes else program
-        )
-
-    def _program_source(self, semantics: str) -> list[str]:
+    def _program(self, semantics: str, inputs: str = "inputs") -> list[str]:
         lines = [
-            "module = torch.nn.Module()",
-            "module.forward = f",
-            "program = torch.export.export(module, tuple(inputs))",
+            "if not isinstance(module := f, torch.nn.Module):",
+            "    module = torch.nn.Module()",
+            "    module.forward = f",
+            f"program = torch.export.export(module, tuple({inputs}))",
         ]
-        if self._decomposes:
+        if self.traits.is_ours or (self.profile and self.profile.ops):
             lines += [
                 "from primrefs import decomps, refs",
                 f"program = program.run_decompositions({self.our_table_source(semantics)})",
             ]
         return lines
 
-    def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
-        program = self._program(function, inputs, semantics)
-        module: Function = (program if self._ours else program.run_decompositions()).module()
-        return module
-
-    def wrapper_source(self, semantics: str) -> Sequence[str]:
-        decompose = "" if self._ours else ".run_decompositions()"
-        return [*self._program_source(semantics), f"run = program{decompose}.module()"]
+    def recipe(self, semantics: str) -> Sequence[str]:
+        decompose = "" if self.traits.is_ours else ".run_decompositions()"
+        return [*self._program(semantics), f"run = program{decompose}.module()"]
 
 
 class UsersExported(Exported):
-    def __init__(self, name: str, backend: exported, loader: Sequence[str]) -> None:
-        self._ours, self._backend, self._loader = False, backend, loader
-        self.traits = Traits(name, batches=True, is_reentrant=False, has_strides=False)
-
-    def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
-        inputs = [x.contiguous() for x in inputs]
-        return self._backend.of_program(self._program(function, inputs, semantics))
-
-    def wrapper_source(self, semantics: str) -> Sequence[str]:
-        return [
-            *self._loader,
-            "examples, inputs = inputs, [x.contiguous() for x in inputs]",
-            *self._program_source(semantics),
-            "run, inputs = backend.of_program(program), examples",
-        ]
+    def recipe(self, semantics: str) -> Sequence[str]:
+        lines = self._program(semantics, "x.contiguous() for x in inputs")
+        return [*lines, "run = backend.of_program(program)"]
 
 
 class OnnxRuntime(Exported):
-    has_strides = False
-
-    def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
-        model = torch.onnx.export(self._program(function, inputs, semantics), verbose=False)
-        assert model is not None
-
-        def run(*tensors: Tensor) -> Any:
-            results = model(*(x.contiguous() for x in tensors))
-            return results[0] if len(results) == 1 else results
-
-        return run
-
-    def wrapper_source(self, semantics: str) -> Sequence[str]:
+    def recipe(self, semantics: str) -> Sequence[str]:
+        # Left to choose, torch takes the CUDA provider wherever it is installed.
         return [
-            *self._program_source(semantics),
+            *self._program(semantics),
+            "import onnxruntime",
             "model = torch.onnx.export(program, verbose=False)",
+            "def session(onnx):",
+            "    return onnxruntime.InferenceSession(onnx, providers=['CPUExecutionProvider'])",
+            "model.initialize_inference_session(session)",
             "def run(*tensors):",
             "    results = model(*(x.contiguous() for x in tensors))",
             "    return results[0] if len(results) == 1 else results",
@@ -143,7 +104,4 @@ class OnnxRuntime(Exported):
 
     def lacks(self, error: BaseException) -> bool:
         signs = ("NOT_IMPLEMENTED", "No ONNX function found", "Type Error: Type")
-        cause: BaseException | None = error
-        while cause is not None and not any(sign in str(cause) for sign in signs):
-            cause = cause.__cause__
-        return cause is not None
+        return any(sign in str(cause) for cause in causes(error) for sign in signs)

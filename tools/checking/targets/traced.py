@@ -7,7 +7,7 @@ target makes of it may return a lone result bare, or in a tuple or list.
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,13 +25,21 @@ Function = Callable[..., Any]
 
 
 class TracedTarget(Target):
-    @abstractmethod
-    def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
-        """The function as the backend runs it."""
+    """It is defined by lines of Python, so that a reproducer holds the very code that ran."""
+
+    def __init__(self, traits: Traits, backend: Any = None, loader: Sequence[str] = ()) -> None:
+        """In a reproducer, the `loader` lines define the `backend` that the recipe names."""
+        self.traits, self._backend, self._loader = traits, backend, loader
 
     @abstractmethod
-    def wrapper_source(self, semantics: str) -> Sequence[str]:
-        """Lines that define `run` from `f` and `inputs`."""
+    def recipe(self, semantics: str) -> Sequence[str]:
+        """Lines that define `run` from the function `f` and its example `inputs`."""
+
+    def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
+        """The function as the backend runs it."""
+        scope = {"torch": torch, "f": function, "inputs": [*inputs], "backend": self._backend}
+        exec("\n".join(self.recipe(semantics)), scope)
+        return cast(Function, scope["run"])
 
     def depth(self, spec: OpSpec, request: Request) -> Depth:
         return Depth(request.differentiable)
@@ -90,7 +98,13 @@ class TracedTarget(Target):
     def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
         imports, name = _op_source(spec)
         inputs = f"inputs = [{', '.join(snippet.names)}]"
-        return [*imports, snippet.function("f", name), inputs, *self.wrapper_source(semantics)]
+        return [
+            *imports,
+            snippet.function("f", name),
+            inputs,
+            *self._loader,
+            *self.recipe(semantics),
+        ]
 
     def batch_source(
         self, spec: OpSpec, requests: Sequence[Request], semantics: str, grad: bool
@@ -108,7 +122,8 @@ class TracedTarget(Target):
             *imports,
             _definition(name, [request.call for request in stacks]),
             *["inputs = [", *tensors, "]"],
-            *self.wrapper_source(semantics),
+            *self._loader,
+            *self.recipe(semantics),
             "results = run(*inputs)",
             "results = results if isinstance(results, (tuple, list)) else [results]",
             f"assert [torch.is_tensor(y) for y in results] == [True] * {len(stacks)}",
@@ -137,18 +152,21 @@ def _definition(op: str, calls: Sequence[Arguments]) -> str:
 class Wrapped(TracedTarget):
     """A user's callable, from a function and example inputs to the function as they run it."""
 
-    def __init__(self, name: str, wrapper: Callable[..., Function], loader: Sequence[str]) -> None:
-        self.traits = Traits(name, batches=True, is_reentrant=False)
-        self._wrapper, self._loader = wrapper, loader
-
-    def wrap(self, function: Function, inputs: Sequence[Tensor], semantics: str) -> Function:
-        return self._wrapper(function, list(inputs))
-
-    def wrapper_source(self, semantics: str) -> Sequence[str]:
+    def recipe(self, semantics: str) -> Sequence[str]:
         return [
-            *self._loader,
             "compiled = backend(f, inputs)",
             "def run(*tensors):",
             "    y = compiled(*tensors)",
             "    return y[0] if isinstance(y, (tuple, list)) and len(y) == 1 else y",
+        ]
+
+
+class Compiled(TracedTarget):
+    """`torch.compile`, with a backend that is known by name."""
+
+    def recipe(self, semantics: str) -> Sequence[str]:
+        options = f", options={{'semantics': {semantics!r}}}" if self.traits.is_ours else ""
+        return [
+            "torch.compiler.reset()",
+            f"run = torch.compile(f, backend=backend, fullgraph=True, dynamic=False{options})",
         ]

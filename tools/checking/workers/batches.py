@@ -44,7 +44,7 @@ class _Round:
             batches.setdefault(number if is_alone else str(request.may_raise), []).append(number)
         for numbers in batches.values():
             self._settle(numbers)
-        for number in self.runner.host.spoiled():
+        for number in self.runner.spoiled():
             self.replies[number].faults.append(_SPOILED)
         return [self._final(self.replies[n], request) for n, request in enumerate(self.requests)]
 

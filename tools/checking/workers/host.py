@@ -1,7 +1,7 @@
 """The guard around each call of a target, in whichever process the target lives."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from .state import flushes_subnormals, standard_state
 
 
 class Host:
+    is_loaded = True
+
     def __init__(self, target: Target, uncaught: tuple[type[BaseException], ...]) -> None:
         self._target, self.traits = target, target.traits
         self._uncaught: tuple[type[BaseException], ...] = (MissingTorchAPI, *uncaught)
@@ -27,6 +29,11 @@ class Host:
         self._flushes = flushes_subnormals() and not self.traits.is_plain
         self._process = os.getpid()
         self._results: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def call(self, profile: Profile | None, method: str, *arguments: Any) -> Any:
+        """One of the methods below, on a target that has this profile."""
+        self._target.profile = profile
+        return getattr(self, method)(*arguments)
 
     def attempt(
         self, spec: OpSpec, requests: Mapping[int, Request], semantics: str, gradients: bool
@@ -75,16 +82,11 @@ class Host:
         results, self._results = self._results, {}
         return [number for number, pair in results.items() if not _is_intact(*pair)]
 
-    def lines(self, spec: OpSpec, method: str, *arguments: Any) -> Sequence[str]:
+    def lines(self, spec: OpSpec, method: str, *arguments: Any) -> Any:
         """The target's `source` or `batch_source`."""
-        lines: Sequence[str] = getattr(self._target, method)(spec, *arguments)
-        return lines
-
-    def follow(self, profile: Profile | None) -> None:
-        self._target.profile = profile
+        return getattr(self._target, method)(spec, *arguments)
 
     def perform(self, job: Callable[[Target], Any]) -> Any:
-        """What a picklable job finds out about the target, or the `Fault` that ends it."""
         with standard_state(self._flushes):
             try:
                 return job(self._target)

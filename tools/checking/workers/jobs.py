@@ -1,15 +1,15 @@
 """Sharing the ops among processes, and saying how far they have come."""
 
-import concurrent.futures
-import multiprocessing
+import gc
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+import loky
 import torch
 from tqdm import tqdm
 
@@ -19,23 +19,21 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def usual_jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, 4)
+    return min(int(loky.cpu_count()), 4)
 
 
 def in_processes(function: Callable[[Any], T], tasks: Iterable[Any], jobs: int) -> Iterator[T]:
-    # A fork would inherit torch's thread pools in an unusable state.
-    context = multiprocessing.get_context("spawn")
-    lifeline, held = context.Pipe(duplex=False)
-    pool = concurrent.futures.ProcessPoolExecutor(jobs, context, _start_job, (lifeline,))
-    with lifeline, held, pool:
+    # loky neither forks torch's thread pools, nor runs the user's main script again.
+    lifeline, checkers_end = Pipe(duplex=False)
+    pool = loky.ProcessPoolExecutor(jobs, initializer=_start_job, initargs=(lifeline,))
+    with lifeline, checkers_end:
         try:
-            futures = [pool.submit(function, task) for task in tasks]
-            for future in futures:
-                yield future.result()
+            yield from pool.map(function, tasks)
         except BaseException:
-            held.close()
+            checkers_end.close()
             raise
+        finally:
+            pool.shutdown()
 
 
 def _start_job(lifeline: Connection) -> None:
@@ -48,6 +46,7 @@ def _start_job(lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_the_checker, daemon=True).start()
     torch.set_num_threads(1)
+    gc.freeze()  # loky collects between tasks, and would walk over all of torch's objects.
 
 
 def with_progress(results: Iterable[T], total: int, command: str = "check") -> Iterator[T]:

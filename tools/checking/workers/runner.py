@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -17,10 +17,11 @@ from ....opinfos.spec import OpSpec
 from ...errors import UsageError
 from ..evaluation import Request
 from ..source import Snippet
+from ..targets.base import Target, Traits
 from ..targets.loading import PLAIN_TARGETS, load_target
 from .host import Host
 from .remote import RemoteHost
-from .replies import Reply
+from .replies import Fault, Reply
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -35,15 +36,22 @@ class Runner:
         self.refused_gradients = False
         """Whether it has raised for no other reason than that its inputs required gradients."""
         self.host: Host | RemoteHost = self._remote_host() or self._local_host()
-        self.traits = self.host.traits
         self.profile: Profile | None = None
+        """The target is given it with each call, and is judged by it."""
 
-    def follow(self, profile: Profile | None) -> None:
-        """From now on the target has this profile, and is judged by it."""
-        self.profile, self.traits = profile, self.host.traits
-        self.host.follow(profile)
-        if profile and not profile.gradients:
-            self.traits = replace(self.traits, promises_derivatives=False)
+    @property
+    def traits(self) -> Traits:
+        if self.profile and not self.profile.gradients:
+            return replace(self.host.traits, promises_derivatives=False)
+        return self.host.traits
+
+    def perform(self, job: Callable[[Target], Any]) -> Any:
+        """What a picklable job finds out about the target, or the `Fault` that ends it."""
+        return self.host.call(self.profile, "perform", job)
+
+    def spoiled(self) -> list[int]:
+        answer = self.host.call(self.profile, "spoiled") if self.host.is_loaded else []
+        return [] if isinstance(answer, Fault) else answer
 
     @contextlib.contextmanager
     def waiting_at_most(self, seconds: float) -> Iterator[None]:
@@ -74,6 +82,8 @@ class Runner:
 
     def _local_host(self) -> Host:
         host = Host(load_target(self.target), uncaught=(KeyboardInterrupt,))
+        if self.timeout is not None and not hasattr(os, "fork"):
+            raise UsageError("a timeout needs a worker process, which cannot be forked on Windows")
         if self.timeout is not None:
             raise UsageError("a timeout needs a target and ops that a worker can load by name")
         return host
@@ -84,23 +94,23 @@ class Runner:
         is_local = isinstance(self.host, Host)
         if not (is_local and self.traits.is_plain):
             requests = {number: _without_answers(request) for number, request in requests.items()}
-        if not (is_local and self.traits.batches):
-            return self.host.attempt(spec, requests, semantics, gradients)
-        with _quiet() as stderr:
-            replies = self.host.attempt(spec, requests, semantics, gradients)
-        for reply in replies:
-            if reply.died:
+        with _quiet() if is_local and self.traits.batches else contextlib.nullcontext() as stderr:
+            answer = self.host.call(self.profile, "attempt", spec, requests, semantics, gradients)
+        if isinstance(answer, Fault):
+            alone = len(requests) == 1
+            return [Reply(None, [answer], differentiated=gradients, alone=alone) for _ in requests]
+        for reply in answer:
+            if stderr and reply.died:
                 reply.faults[0] = reply.faults[0].with_stderr(stderr.getvalue())
-        return replies
+        return list(answer)
+
+    def lines(self, spec: OpSpec, method: str, *arguments: Any) -> list[str]:
+        """The target's `source` or `batch_source`. Empty if the target no longer loads."""
+        answer = self.host.call(self.profile, "lines", spec, method, *arguments)
+        return [] if isinstance(answer, Fault) else list(answer)
 
     def source(self, spec: OpSpec, call: Arguments, semantics: str, snippet: Snippet) -> list[str]:
-        return [*self.host.lines(spec, "source", call, semantics, snippet)]
-
-    def batch_source(
-        self, spec: OpSpec, requests: Sequence[Request], semantics: str, grad: bool
-    ) -> list[str]:
-        batch = [replace(request, case=None) for request in requests]
-        return [*self.host.lines(spec, "batch_source", batch, semantics, grad)]
+        return self.lines(spec, "source", call, semantics, snippet)
 
 
 @dataclass

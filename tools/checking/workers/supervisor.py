@@ -3,6 +3,9 @@
 It never loads the target. It forks a worker that does, relays each message, and replaces a worker
 that died without importing torch again. Since it runs none of the target's code, it always notices
 when the checker is gone, and then ends the worker and all that the worker started.
+
+A library's process pool does not serve here. pebble misses an exit with status 0, loky misses a
+death while the target's own children live, and neither ends a hung worker if the checker is killed.
 """
 
 import atexit
@@ -137,18 +140,18 @@ def _serve(connection: Connection) -> NoReturn:
     worker, host = os.getpid(), None
     while True:
         try:
-            method, arguments = pickle.loads(connection.recv_bytes())
+            message = pickle.loads(connection.recv_bytes())
         except EOFError:
             sys.exit()
         answer: Any
         try:
             if host is None:
-                host = Host(load_target(arguments[0]), uncaught=())
-                host.follow(arguments[1])
+                host = Host(load_target(message), uncaught=())
                 answer = host.traits
             else:
+                profile, method, arguments = message
                 first = [SPECS[x] if isinstance(x, str) else x for x in arguments[:1]]
-                answer = getattr(host, method)(*first, *arguments[1:])
+                answer = host.call(profile, method, *first, *arguments[1:])
         except (UsageError, MissingTorchAPI) as error:
             answer = error
         except BaseException:
