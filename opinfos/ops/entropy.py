@@ -9,7 +9,6 @@ from sympy.codegen.cfunctions import log1p
 from torch import Tensor
 
 from ... import refs
-from ..differences import KnownDifference
 from ..edges import ANY, Edge
 from ..oracles.cases import Scale, Situation
 from ..oracles.pointwise import Pointwise
@@ -108,17 +107,6 @@ def _times_log(
                 gradient=(lambda x, y: logarithm(y), slope_in_y),
                 second={(0, 0): 0, (0, 1): lambda x, y: slope_in_y(torch.ones_like(x), y)},
             ),
-        ],
-        known=[
-            KnownDifference(
-                "zero upstream at an infinite logarithm",
-                "The definition's gradient for x is the upstream times the logarithm, and no "
-                "`where` can see the upstream, so 0 times infinity is NaN. aten and the fast paths "
-                "give 0.",
-                "gradient",
-                lambda case: (case.cotangent == 0) & logarithm(case.operands[1]).isinf(),
-                by="ref",
-            )
         ],
         bad_calls=[
             SHAPE_MISMATCH,

@@ -114,3 +114,34 @@ def whole_for_our_backends(function: Callable[..., Tensor]) -> bool:
     if is_ours:
         torch.compiler.allow_in_graph(function)
     return is_ours
+
+
+@uses_private_api
+def is_making_graph() -> bool:
+    """Whether `make_fx` is tracing for a caller other than `torch.compile` or `torch.export`."""
+    if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None:
+        return False
+    key = torch._C._TorchDispatchModeKey.PROXY
+    return bool(torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key))
+
+
+_libraries: list[torch.library.Library] = []
+
+
+def define_copy(name: str, schema: str, with_rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An op that copies its first argument. Above autograd it is `with_rule`."""
+    _libraries.append(library := torch.library.Library("primrefs", "FRAGMENT"))
+    library.define(name + schema)
+    library.impl(name, lambda x, *others: x.clone(), "CompositeExplicitAutograd")
+    library.impl(name, with_rule, "Autograd")
+    op: Callable[..., Tensor] = getattr(torch.ops.primrefs, name).default
+    torch.library.register_vmap(
+        op, lambda info, dims, *args: (copy_in_graph(op, *args), dims[0]), lib=library
+    )
+    return op
+
+
+@uses_private_api
+def copy_in_graph(op: Callable[..., Tensor], *args: object) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args)

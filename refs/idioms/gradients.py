@@ -1,5 +1,6 @@
 """Gradient idioms that are visible in model code, unlike a hook."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,13 @@ from torch import Tensor
 
 from .. import prims
 from ..compat.dtensors import pick_by_shard
-from ..compat.tracing import beyond_reverse_mode, is_exporting
+from ..compat.tracing import (
+    beyond_reverse_mode,
+    copy_in_graph,
+    define_copy,
+    is_exporting,
+    is_making_graph,
+)
 from ..core import promotion
 from ..core.arguments import as_real_number, require_dtype, require_tensor
 from ..core.promotion import COMPLEX, FLOATS
@@ -27,7 +34,7 @@ class _EditGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, numbers: tuple[float | None, ...]) -> Tensor:
-        return x.clone()
+        return copy_in_graph(_traced_op(), x, *numbers) if is_making_graph() else x.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -52,11 +59,20 @@ class _EditGradient(torch.autograd.Function):
         return (prims.from_parts(result) if gradient.is_complex() else result, None)
 
 
+@functools.cache
+def _traced_op() -> Callable[..., Tensor]:
+    """`make_fx` records no `autograd.Function`, so its graph gets an op that carries the rule."""
+    schema = (
+        "(Tensor x, float? nan, float? posinf, float? neginf, float? low, float? high) -> Tensor"
+    )
+    return define_copy("edit_gradient", schema, lambda x, *n: _edit_gradient("replace_grad", x, *n))
+
+
 def _edit_gradient(name: str, x: Tensor, *numbers: float | None) -> Tensor:
     require_tensor(name, x)
     require_dtype(name, x.dtype, FLOATS + COMPLEX)
     checked = tuple(None if n is None else as_real_number(name, n) for n in numbers)
-    if is_exporting() and torch.is_grad_enabled() and x.requires_grad:
+    if is_exporting() and torch.is_grad_enabled():
         raise RuntimeError(
             f"{name}(): an exported program cannot carry this gradient rule. "
             "For inference, export under torch.no_grad()."

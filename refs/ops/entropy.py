@@ -1,14 +1,15 @@
 """xlogy, xlog1py and entr: products with a logarithm, in which a factor of 0 wins."""
 
 from collections.abc import Callable
-from math import inf
+from math import inf, nan
 
 import torch
 from torch import Tensor
 
 from .. import prims
 from ..core import TensorOrNumber, elementwise
-from ..prims import all_of, any_of, frozen, log, log1p, where
+from ..prims import all_of, frozen, log, log1p, where
+from .overflow import magnified
 
 
 @elementwise(aten=("xlogy", "special_xlogy"), integers_to_float=True, inplace=True)
@@ -35,12 +36,19 @@ def entr(input: Tensor) -> Tensor:
 
 def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Tensor:
     """`x * logarithm(y)`, for a logarithm that is -inf at `pole`."""
-    unbounded = y == inf
-    ignored = all_of(x == 0, any_of(y <= pole, unbounded))
-    factor = logarithm(where(any_of(ignored, unbounded), pole + 1, y))
-    product = x * where(ignored, 0, where(unbounded, inf, factor))
+    regular = all_of(y > pole, y < inf)
+    product = where(regular, x, 0) * logarithm(where(regular, y, pole + 1))
     # Going by way of 1 makes a zero +0, and keeps the slope in x, which is the logarithm.
-    return where(ignored, 0, where(x == 0, (product + 1) - 1, product))
+    product = where(x == 0, (product + 1) - 1, product)
+    return where(regular, product, where(all_of(x == 0, y == y), 0, _not_finite(x, y, pole)))
+
+
+def _not_finite(x: Tensor, y: Tensor, pole: int) -> Tensor:
+    """The product with a logarithm that is not finite. Its slopes overflow, and so keep a 0."""
+    # The slope at the pole is x / 0, and so follows the sign of that zero.
+    rising = y - pole if pole else where(prims.signbit(y), -y, y)
+    of_y = where(y == inf, inf, magnified(rising - 1)) * where(x < 0, -1, prims.constant(1, x))
+    return magnified(where(y == inf, x, -x)) + of_y + where(y < pole, nan, prims.constant(0, x))
 
 
 def careful_log1p(y: Tensor) -> Tensor:

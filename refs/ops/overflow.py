@@ -15,10 +15,10 @@ def shows_overflow(call: Call) -> bool:
 def with_nan_slope(x: Tensor, overflowed: Tensor) -> Tensor:
     """`x`. At the +inf that are marked, a derivative becomes NaN unless it is exactly 0."""
     # On its way to the logarithm, in either mode, a derivative overflows. inf / inf is NaN.
-    return where(overflowed, _magnified(log(_magnified(where(overflowed, x, 1)))), x)
+    return where(overflowed, magnified(log(magnified(where(overflowed, x, 1)))), x)
 
 
-def _magnified(x: Tensor) -> Tensor:
+def magnified(x: Tensor) -> Tensor:
     """0 or infinite, even for a subnormal `x`."""
     largest = scalar_like(torch.finfo(x.dtype).max, x)
     return x * largest * largest * largest

@@ -133,3 +133,21 @@ def test_a_symbolic_bound_must_fit_under_aten(dtype, fitting, too_large):
             bounded(x, too_large)
     else:
         assert_same(bounded(x, too_large), wanted)
+
+
+@each_spec
+def test_a_ref_keeps_every_zero_upstream_that_torch_keeps(spec):
+    _, (args, kwargs) = next(spec.calls("cpu", torch.float32))
+    ref, tensors = of_tensors(spec.op, args, **kwargs)
+    stock, _ = of_tensors(spec.torch_op or spec.op, args, **kwargs)
+    values = torch.tensor([-inf, -3e38, -1, 0, 1e-45, 0.5, 1, 3e38, inf])
+    for _ in range(10):
+        operands = [
+            values[torch.randint(9, x.shape)] if x.is_floating_point() else x for x in tensors
+        ]
+        (value, *ours), (_, *torchs) = (
+            with_gradients(f, operands, torch.zeros_like) for f in (ref, stock)
+        )
+        for got, wanted in zip(ours, torchs, strict=True):
+            spared = value.isnan() if value.shape == got.shape else value.isnan().any()
+            assert ((got == 0) | (wanted != 0) | spared).all()

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from functorch.compile import aot_function, nop
 from support import assert_same, gradients, inf, leaf, nan
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import refs
 from primrefs.opinfos.samples.draws import FLOATS
@@ -48,12 +50,30 @@ def exported(function, x):
     return torch.export.export(module, (x,)).run_decompositions().module()
 
 
+def traced(function, x, **options):
+    return make_fx(lambda x: function(x), **options)(x)
+
+
 MODES = {
     "eager": backward,
     "compile": lambda f, x, upstream: backward(compiled(f), x, upstream),
     "grad": functional,
     "vmap of grad": lambda f, x, upstream: torch.vmap(lambda *a: functional(f, *a))(x, upstream),
     "backward of vmap": lambda f, x, upstream: backward(torch.vmap(f), x, upstream),
+    "make_fx": lambda f, x, upstream: backward(traced(f, x), x, upstream),
+    "make_fx, symbolic": lambda f, x, upstream: backward(
+        traced(f, x[:4], tracing_mode="symbolic"), x, upstream
+    ),
+    "make_fx, pre-dispatch": lambda f, x, upstream: backward(
+        traced(f, x, pre_dispatch=True), x, upstream
+    ),
+    "make_fx, twice": lambda f, x, upstream: backward(traced(traced(f, x), x), x, upstream),
+    "make_fx of vmap": lambda f, x, upstream: backward(traced(torch.vmap(f), x), x, upstream),
+    "make_fx of grad": lambda f, x, upstream: make_fx(lambda *a: functional(f, *a))(x, upstream)(
+        x, upstream
+    ),
+    "compile of make_fx": lambda f, x, upstream: backward(compiled(traced(f, x)), x, upstream),
+    "aot_function": lambda f, x, upstream: backward(aot_function(lambda x: f(x), nop), x, upstream),
     "grad in compile, with a graph break": lambda f, x, upstream: compiled(
         lambda x: functional(f, x, upstream), fullgraph=False
     )(x),
@@ -84,8 +104,11 @@ def test_an_edit_raises_where_it_would_be_lost(idiom, wanted):
     x = torch.ones(3)
     with pytest.raises(NotImplementedError, match="jvp"):
         torch.func.jvp(idiom, (x,), (x,))
-    with pytest.raises(RuntimeError, match="cannot carry this gradient rule"):
-        exported(idiom, x.clone().requires_grad_())
+    for example in (x, x.clone().requires_grad_()):
+        with pytest.raises(RuntimeError, match="cannot carry this gradient rule"):
+            exported(idiom, example)
+    with pytest.raises(NotImplementedError, match="jvp"), forward_ad.dual_level():
+        traced(idiom, x)(forward_ad.make_dual(x, x))
     with pytest.raises(RuntimeError, match="would drop this gradient rule"):
         compiled(torch.func.grad(lambda x: idiom(x).sum()))(x)
 

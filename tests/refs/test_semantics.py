@@ -301,3 +301,11 @@ def test_semantics_is_frozen_and_checked():
         refs.Semantics(clamp_tie="half")
     with pytest.raises(TypeError, match=r"refs\.STABLE"):
         refs.pow(t([1.0]), 2, semantics="stable")
+
+
+@pytest.mark.parametrize(("name", "pole"), [("xlogy", 0), ("xlog1py", -1)])
+def test_a_zero_upstream_beats_a_logarithm_that_is_not_finite(name, pole, semantics):
+    pairs = torch.cartesian_prod(t([-3e38, -1, 0, 1e-45, 2]), t([pole, inf, -2, -inf, nan, 3]))
+    result = getattr(refs, name)(*pairs.requires_grad_().unbind(1), semantics=semantics)
+    (gradient,) = torch.autograd.grad(result, pairs, torch.zeros_like(result))
+    assert (gradient == 0).all()
