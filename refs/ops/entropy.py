@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import prims
 from ..core import TensorOrNumber, elementwise
-from ..prims import all_of, frozen, log, log1p, where
+from ..prims import all_of, any_of, frozen, log, log1p, where
 from .overflow import magnified
 
 
@@ -30,8 +30,9 @@ def xlog1py(input: TensorOrNumber, other: TensorOrNumber) -> Tensor:
 @elementwise(aten="special_entr", integers_to_float=True)
 def entr(input: Tensor) -> Tensor:
     """`-input * log(input)`: 0 at 0 and -inf below, in both cases with a gradient of 0."""
-    p = where(input <= 0, 1, input)
-    return where(input < 0, -inf, where(input == 0, 0, -xlogy(p, p)))
+    p = where(any_of(input <= 0, input == inf), 1, input)
+    result = where(input == inf, magnified(-input), -(p * log(p)))
+    return where(input < 0, -inf, where(input == 0, 0, result))
 
 
 def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Tensor:
