@@ -37,11 +37,11 @@ def entr(input: Tensor) -> Tensor:
 
 def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Tensor:
     """`x * logarithm(y)`, for a logarithm that is -inf at `pole`."""
-    regular = all_of(y > pole, y < inf)
+    ignored, regular = all_of(x == 0, y == y), all_of(y > pole, y < inf)
     product = where(regular, x, 0) * logarithm(where(regular, y, pole + 1))
     # Going by way of 1 makes a zero +0, and keeps the slope in x, which is the logarithm.
     product = where(x == 0, (product + 1) - 1, product)
-    return where(regular, product, where(all_of(x == 0, y == y), 0, _not_finite(x, y, pole)))
+    return where(regular, product, where(ignored, 0, _not_finite(x, y, pole)))
 
 
 def _not_finite(x: Tensor, y: Tensor, pole: int) -> Tensor:
