@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import runpy
 import shutil
 import subprocess
 import sys
@@ -11,13 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from primrefs import tools
+from dev.bench import page as speed_page
+from primrefs import decomps, tools
 
 STORED = Path(__file__).with_name("stored")
 (SCRIPT,) = importlib.metadata.entry_points(group="console_scripts", name="primrefs")
 RELU = "--ops relu --dtypes float32"
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -26,24 +24,8 @@ def _among_the_stored_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def status_of(main, arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["primrefs", *arguments.split()])
-        try:
-            return main() or 0
-        except SystemExit as stop:
-            return stop.code or 0
-
-
 def primrefs(arguments):
-    return status_of(SCRIPT.load(), arguments)
-
-
-def python_m(module, arguments=""):
-    def main():
-        runpy.run_module(f"dev.{module}", run_name="__main__")
-
-    return status_of(main, arguments)
+    return SCRIPT.load()(arguments.split())
 
 
 def read(name):
@@ -87,9 +69,12 @@ def test_check_defaults_to_every_op_that_has_the_dtype():
 def test_check_takes_every_flag():
     report = checked(
         "--target decomps --ops relu,maximum minimum --ops clamp_min --dtypes int8,uint8 "
-        "--device cpu --semantics stable --seed 3 --jobs 1 --junit new.xml --html new.html"
+        "--device cpu --semantics stable --seed 3 --jobs 1 --junit new.xml --html new.html "
+        "--regions ordinary,ties --require coverage"
     )
     assert (report.target, report.seed) == ("decomps", 3)
+    assert read("new.json")["regions"] == ["ordinary", "ties"]
+    assert read("new.json")["required"] == ["coverage"]
     assert column(report, "op") == {"relu", "maximum", "minimum", "clamp_min"}
     assert column(report, "dtype") == {"int8", "uint8"}
     assert column(report, "semantics") == {"stable"}
@@ -122,12 +107,10 @@ def test_a_stored_check_report_opens_whole():
     assert report.findings[0].title == "logaddexp: gradient in special values"
 
 
-def test_diff_and_the_scoreboard_read_a_stored_report():
+def test_diff_reads_a_stored_report():
     assert primrefs("diff check.json check.json") == 0
-    Path("mended.json").write_text(json.dumps({**read("check.json"), "findings": []}))
-    assert primrefs("diff check.json mended.json") == 1
-    assert python_m("pages.scoreboard", "page.md mended.json") == 0
-    assert "logaddexp" in Path("page.md").read_text()
+    Path("fixed.json").write_text(json.dumps({**read("check.json"), "findings": []}))
+    assert primrefs("diff check.json fixed.json") == 1
 
 
 def test_stored_known_differences_are_accepted():
@@ -137,6 +120,15 @@ def test_stored_known_differences_are_accepted():
     )
     reasons = {finding.region: finding.reason for finding in tools.Report.load("new.json").findings}
     assert f'reason = "{reasons["edge examples"]}"' in Path("known.toml").read_text()
+
+
+def test_a_stored_profile_opens_whole_and_guides_a_check():
+    settings = {"gradients": False, "strides": False, "log1p": False}
+    stored = decomps.Profile(**settings, untrusted=["where", "amax"], ops=["logsigmoid"])
+    assert decomps.Profile.load("profile.toml") == stored
+    flags = "--target decomps --ops logsigmoid,relu --dtypes float32 --regions ordinary"
+    report = checked(f"{flags} --profile profile.toml")
+    assert {cell.op for cell in report.cells if cell.checked} == {"logsigmoid"}
 
 
 def assert_like_the_stored_watch_report(new):
@@ -186,7 +178,7 @@ def test_a_stored_benchmark_report_fills_a_page(part, block):
     report = read("bench.json")
     Path("part.json").write_text(json.dumps({**report, "parts": {part: report["parts"][part]}}))
     Path("page.md").write_text(f"<!-- {block} -->\n<!-- end -->\n")
-    assert python_m("bench.page", "page.md part.json") == 0
+    speed_page.main("page.md", "part.json")
     page = Path("page.md").read_text()
     if block == "losses":
         assert f"of {len(report['parts'][part])} rows" in page

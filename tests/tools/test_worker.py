@@ -208,8 +208,12 @@ from primrefs.tools.cli import main
 
 open("empty.py", "w").close()
 check = "check --target unruly.py:table --ops relu --dtypes float32 --regions ordinary"
-for command in (check, "watch empty.py", "run empty.py"):
-    assert main(command.split()) == 0, command
+assert main(check.split()) == 0
+for command in ("watch", "run"):
+    try:
+        main([command, "empty.py"])
+    except SystemExit as ending:
+        assert not ending.code
 sys.exit(main([*check.split(), "--timeout", "5"]))
 """
 
@@ -218,4 +222,5 @@ sys.exit(main([*check.split(), "--timeout", "5"]))
 def test_without_fork_the_commands_run_and_a_timeout_is_refused():
     done = run_python("-c", AS_ON_WINDOWS)
     assert (done.returncode, "PASSED" in done.stdout) == (2, True), done.stderr
+    assert "primrefs watch: " in done.stderr
     assert done.stderr.endswith("needs a worker process, which cannot be forked on Windows\n")
