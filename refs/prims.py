@@ -9,7 +9,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -49,6 +49,7 @@ reciprocal = torch.reciprocal
 
 
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 
 class _Thread(threading.local):
@@ -90,6 +91,15 @@ def _primitive(name: str, kernel: Callable[..., Tensor], *args: object) -> Tenso
     if _thread.lowerings is not None and name in _thread.lowerings:
         return _thread.lowerings[name](*args)
     return stock(kernel, *args, primitive=name)
+
+
+def lowerable(function: _Function) -> _Function:
+    """A helper that fast paths may replace by its name, where no derivative of it is needed."""
+
+    def run(*args: Any) -> Any:
+        return (_thread.lowerings or {}).get(function.__name__, function)(*args)
+
+    return run  # type: ignore[return-value]
 
 
 def _kernel(name: str) -> Callable[..., Tensor]:

@@ -12,7 +12,9 @@ import torch
 from dev.entries import dispatched
 from dev.entries import has_entry as has_entry
 from primrefs import decomps
+from primrefs.decomps.kernels.interface import FastPath, path_of
 from primrefs.opinfos.ops import SPECS
+from primrefs.refs.registry import OPS
 
 ROOT = Path(__file__).parent.parent
 inf, nan = math.inf, math.nan
@@ -73,3 +75,8 @@ def of_tensors(function, args, **keywords):
 def run_python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def has_fast_path(name):
+    """A stated slope or a hand-written kernel."""
+    return OPS[name].slope is not None or type(path_of(OPS[name])) is not FastPath

@@ -46,7 +46,7 @@ def test_imports_make_no_circle():
         {
             str(path.parent.relative_to(ROOT))
             for path in SOURCES
-            if not {"ops", "fast"} & set(path.relative_to(ROOT).parts)
+            if not {"ops", "kernels"} & set(path.relative_to(ROOT).parts)
         }
     ),
 )

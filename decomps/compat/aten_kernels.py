@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 
 from ...refs.compat.missing_api import uses_private_api
 
@@ -36,11 +36,13 @@ def are_plain(*tensors: Tensor) -> bool:
     )
 
 
-def unhooked(op: OpOverload) -> Callable[..., Any]:
+def unhooked(op: OpOverload | OpOverloadPacket) -> Callable[..., Any]:
     """The kernel of `op` beneath autograd, and so beneath our hooks, which would double its cost.
 
     The first argument is a tensor that `are_plain` accepts, or a fake one.
     """
+    if isinstance(op, OpOverloadPacket):
+        op = getattr(op, "default", None) or op.Tensor
 
     def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         redispatch, cpu, beneath = _entrance(op)

@@ -9,9 +9,9 @@ from torch.fx import GraphModule
 from ..choices import Choice, choose
 from ..compat.compilers import inductor_option_names, reset_inductor, run_inductor
 from .following import Request
+from ..kernels.scan import define_kernels
+from .inductor_tuning import InductorTuning
 from .plan import Plan
-from .scan_kernels import define_kernels
-from .tuning import InductorSteps
 
 _OUR_OPTIONS = ("semantics", "ops", "exclude", "strong_zeros")
 
@@ -58,6 +58,6 @@ def _compile(
     options: dict[str, Any],
 ) -> Any:
     define_kernels()
-    plan = Plan.of(choice, InductorSteps)
+    plan = Plan.of(choice, InductorTuning)
     with plan.tracing(graph):
         return run_inductor(graph, inputs, plan.table(), plan.fingerprint, mode, options)

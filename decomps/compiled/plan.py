@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from ...refs import prims
 from ...refs.compat.tracing import is_symbolic
 from ...refs.core import loss
-from ...refs.core.routes import Route
+from ...refs.core.evaluators import Evaluator
 from ...refs.semantics import Semantics
 from ..choices import Choice
 from ..compat.compilers import sound_caches
@@ -20,14 +20,14 @@ from ..compat.graphs import keep_in_backward_graph
 from ..eager.overrides import overrides, refs_take
 from ..eager.passes import traced_with_strong_zeros
 from ..eager.scopes import in_force as blocks
-from ..kernels.steps import Steps
-from ..kernels.traced import Compiled
+from ..kernels.tuning import Tuning
 from ..table.catalog import Overload, select
 from ..table.lowering import LOWERINGS
 from ..table.lowering.fitted import Fitted
 from ..table.profile import Profile
 from ..table.tables import table_of
 from .fingerprint import fingerprint
+from .traced_paths import Compiled
 
 _in_force = ThreadState("primrefs.plan")
 
@@ -40,17 +40,17 @@ def _is_noise(overload: Overload) -> bool:
 class Plan:
     semantics: Semantics
     overloads: tuple[Overload, ...]
-    steps: type[Steps] = Steps
+    tuning: type[Tuning] = Tuning
     strong_zeros: bool = False
     profile: Profile | None = None
     exceptions: tuple[tuple[Overload, Semantics], ...] = ()
 
     @classmethod
-    def of(cls, choice: Choice, steps: type[Steps] = Steps) -> "Plan":
+    def of(cls, choice: Choice, tuning: type[Tuning] = Tuning) -> "Plan":
         return cls(
             choice.semantics,
             choice.overloads,
-            steps,
+            tuning,
             bool(choice.strong_zeros),
             exceptions=choice.exceptions,
         )
@@ -64,14 +64,14 @@ class Plan:
         return fingerprint(self.semantics, overloads, self.strong_zeros, self.profile)
 
     def table(self) -> dict[OpOverload, Kernel]:
-        usual = Compiled(LOWERINGS, steps=self.steps, differentiable=False)
-        route = Fitted.to(self.profile) if self.profile else usual
+        usual = Compiled(LOWERINGS, tuning=self.tuning, differentiable=False)
+        evaluator = Fitted.to(self.profile) if self.profile else usual
         # Only a profile says that the compiler may lack torch's own kernel for noise.
         overloads = [o for o in self.overloads if self.profile or not _is_noise(o)]
         return {
             op: entry
             for o in overloads
-            for op, entry in table_of([o], self._semantics_of(o), route).items()
+            for op, entry in table_of([o], self._semantics_of(o), evaluator).items()
         }
 
     def _has_own_gradient(self, overload: Overload) -> bool:
@@ -90,12 +90,12 @@ class Plan:
     def tracing(self, graph: GraphModule) -> Iterator[None]:
         """The context for AOTAutograd to trace `graph` in."""
         # Autograd must see a primitive whole. The table lowers it afterwards.
-        route: Route = Compiled(steps=self.steps)
-        of_hooks = route
+        evaluator: Evaluator = Compiled(tuning=self.tuning)
+        of_hooks = evaluator
         if self.profile:
             # A closed form's backward runs after its call, where no primitive would be mended.
             differentiable = Fitted.to(replace(self.profile, gradients=True))
-            route, of_hooks = Route(), replace(differentiable, lowerings={})
+            evaluator, of_hooks = Evaluator(), replace(differentiable, lowerings={})
         kernels: dict[OpOverload, Kernel] = {}
         for o in self.overloads:
             kernels |= overrides([o], self._semantics_of(o), of_hooks)
@@ -124,7 +124,7 @@ class Plan:
             sound_caches(graph, self.fingerprint),
             blocks.holding(None),
             _in_force.holding(self),
-            route.taken(),
+            evaluator.active(),
             hooked_while_tracing(kernels, hook),
             traced_with_strong_zeros() if self.strong_zeros else contextlib.nullcontext(),
         ):

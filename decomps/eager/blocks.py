@@ -11,15 +11,15 @@ from torch._ops import OpOverload
 
 from ...refs import prims
 from ...refs.compat.nodes import has_own_rules
-from ...refs.core import Op, routes
+from ...refs.core import Op, evaluators
 from ...refs.semantics import STABLE, Semantics
 from ..choices import Choice, choose
 from ..compat import autograd
 from ..compat.compilers import backend_being_fed
 from ..compat.dispatcher import EagerHooks, Hook, Kernel, on_fake_tensors, tracing_context
-from ..kernels.untraced import EAGER
 from ..notices import Line, users_line, warn_once
 from ..table.catalog import Ops
+from .closed_forms import EAGER
 from .decorating import Function, inside
 from .overrides import eager_overrides, refs_take
 from .passes import ended_blocks, follow_backward_passes
@@ -195,12 +195,12 @@ def leave_no_trace() -> None:
 def _follow_programs() -> None:
     """These wrappers stay, since a graph may outlive its block. Outside one they change nothing."""
     follow_backward_passes()
-    routes.finders.append(_route_of_ref)
+    evaluators.finders.append(_evaluator_of_ref)
     autograd.wrap_recomputations(_first_pass, _replaying)
     autograd.wrap_script_calls(_run_script)
 
 
-def _route_of_ref(op: Op[...]) -> routes.Route | None:
+def _evaluator_of_ref(op: Op[...]) -> evaluators.Evaluator | None:
     """A ref takes its fast path in any block. Its own `semantics=` still holds."""
     return EAGER if any(settings.kernels for settings in in_force.get()) else None
 

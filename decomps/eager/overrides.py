@@ -11,16 +11,16 @@ from torch._ops import OpOverload
 from ...refs import prims
 from ...refs.compat.tracing import beyond_reverse_mode
 from ...refs.core import Op, outputs
+from ...refs.core.evaluators import Evaluator
 from ...refs.core.promotion import BOOL, COMPLEX, FLOATS, INTEGERS
-from ...refs.core.routes import Route
 from ...refs.idioms.noise import without_zeros
 from ...refs.semantics import Semantics
 from ..compat.dispatcher import Kernel, redefines_ops
 from ..compat.operators import arguments
-from ..kernels import small
-from ..kernels.untraced import EAGER, attempt, is_atens, is_tracked, needs_no_hook
+from ..kernels.interface import FastPath, path_of
 from ..table.catalog import Overload
 from ..table.tables import bind
+from .closed_forms import EAGER, attempt, by_aten, is_atens, is_small_and_ordinary, is_tracked
 from .ties import passing_finite_ties
 
 Overrides = dict[OpOverload, Kernel]
@@ -28,7 +28,9 @@ Overrides = dict[OpOverload, Kernel]
 _DTYPES = frozenset(BOOL + INTEGERS + FLOATS + COMPLEX)
 
 
-def overrides(overloads: Iterable[Overload], semantics: Semantics, route: Route) -> Overrides:
+def overrides(
+    overloads: Iterable[Overload], semantics: Semantics, evaluator: Evaluator
+) -> Overrides:
     """A kernel for each variant of these overloads. Autograd through it gives the gradient.
 
     One that returns `NotImplemented` leaves the call to torch.
@@ -36,7 +38,7 @@ def overrides(overloads: Iterable[Overload], semantics: Semantics, route: Route)
     kernels = {}
     for overload in overloads:
         if not overload.entry.is_backward:
-            kernels.update(_variants(bind(overload, semantics, route), overload, semantics))
+            kernels.update(_variants(bind(overload, semantics, evaluator), overload, semantics))
     return kernels
 
 
@@ -48,7 +50,7 @@ def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Over
     kernels = {}
     for overload in overloads:
         entry, op = overload.entry, overload.entry.op
-        if entry.is_backward or (op is not None and needs_no_hook(op)):
+        if entry.is_backward or (op is not None and not path_of(op).needs_override()):
             continue
         kernel = bind(overload, semantics, EAGER)
         if op is None:
@@ -59,9 +61,9 @@ def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Over
             _fast_first(op, kernel, semantics) if is_own else kernel, overload, semantics
         )
         if is_own or not op.aten:
-            variants[overload.functional] = _small_first(op, variants[overload.functional])
-        if is_own and "aten" in op.fast_paths:
-            variants = {key: _aten_first(op, x, semantics) for key, x in variants.items()}
+            variants[overload.functional] = _small_first(path_of(op), variants[overload.functional])
+        if is_own:
+            variants = {key: _aten_first(path_of(op), x, semantics) for key, x in variants.items()}
         kernels.update(variants)
     return kernels
 
@@ -94,22 +96,18 @@ def _fast_first(op: Op[...], general: Kernel, semantics: Semantics) -> Kernel:
     return kernel
 
 
-def _small_first(op: Op[...], ours: Kernel) -> Kernel:
-    test, widens = small.test_of(op)
-    if test is None:
-        return ours
-
+def _small_first(path: FastPath, ours: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or not (small.is_small(args, widens) and test(*args)):
+        if kwargs or not is_small_and_ordinary(path, args):
             return ours(*args, **kwargs)
-        return functools.partial(small.by_aten, args, widens)
+        return functools.partial(by_aten, path, args)
 
     return kernel
 
 
-def _aten_first(op: Op[...], ours: Kernel, semantics: Semantics) -> Kernel:
+def _aten_first(path: FastPath, ours: Kernel, semantics: Semantics) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return NotImplemented if is_atens(op, semantics, args) else ours(*args, **kwargs)
+        return NotImplemented if is_atens(path, semantics, args) else ours(*args, **kwargs)
 
     return kernel
 

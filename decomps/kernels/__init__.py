@@ -1,8 +1,7 @@
-"""Fast paths, in the same families as `refs/ops/`. Importing a module attaches its paths.
+"""The hand-written fast paths, a family to a file. Importing a module attaches its paths.
 
-A definition guards each operand so that autograd finds the stated gradient, and pays for every
-guard twice. A fast path states the value and the gradient apart. The checker holds it to the
-definition's bounds.
+An op that has none here takes the generic ones of `interface.FastPath`. One stays only if it is 1.5
+times as fast as those, or if a benchmark's goal needs it. The checker holds it to the op's bounds.
 """
 
 import importlib

@@ -1,14 +1,19 @@
 """cross_entropy. The backward pass needs the logits and a few numbers a row, and nothing else."""
 
-from math import inf, nan
+import math
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...refs import prims
 from ...refs.compat.tracing import known
 from ...refs.core import Call
+from ...refs.core.loss import mean
 from ...refs.ops.cross_entropy import (
     Labels,
+    along_classes,
     by_row,
     class_dim,
     cross_entropy,
@@ -17,131 +22,238 @@ from ...refs.ops.cross_entropy import (
     labelled,
     pick,
     smoothed,
-    weighted,
 )
 from ...refs.ops.losses import surprise
-from ...refs.ops.softmax import log_softmax
-from ...refs.prims import all_of, any_of, cast, isinf, log1p, where
+from ...refs.prims import (
+    any_of,
+    cast,
+    log1p,
+    where,
+)
+from ...refs.semantics import Semantics
+from .eager_math import (
+    in_float32,
+    in_slabs,
+    rough_exp,
+    widen,
+)
+from .interface import FastPath, Gradients, Result, fast_path
+from .logsum import eager_gaps, eager_totals, gaps, totals
 from .losses import is_usual
-from .rows import excess, gaps
-from .steps import Steps
-from .traced import Traced, compiled
+from .reading import surely_above, surely_between, surely_finite, within
+from .softmax import flat_in_limits, gradient_of_logs, logs_of, row_factor
+from .tuning import Tuning
 
 
-def _accepts(call: Call) -> bool:
-    x, weight = call.arguments["input"], call.arguments["weight"]
-    constant = weight is None or not weight.requires_grad
-    has_classes = known(x.shape[class_dim(x)] > 0)
-    return is_usual(call) and call.semantics.masked_row == "zeros" and constant and has_classes
+@fast_path(cross_entropy)
+class CrossEntropy(FastPath):
+    is_rowwise = True
 
+    def is_ordinary(
+        self,
+        x: Tensor,
+        target: Tensor,
+        weight: Any = None,
+        reduction: int = 1,
+        ignored: int = -100,
+        *_: Any,
+    ) -> bool:
+        if weight is not None or ignored >= 0 or target.is_floating_point():
+            return False
+        return within(x, -8, 8) and surely_between(target, -1, math.inf)
 
-@compiled(cross_entropy, accepts=_accepts)
-def _cross_entropy(
-    steps: Steps,
-    call: Call,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-) -> Traced:
-    if target.is_floating_point():
-        value, backward = _of_probabilities(steps, call, x, target, weight, smoothing)
-    elif smoothing and weight is not None:
-        value, backward = _of_uneven_smoothing(
-            steps, call, x, labelled(x, target, weight, ignore_index), weight, smoothing
+    def eager(
+        self,
+        semantics: Semantics,
+        x: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        size_average: Any,
+        ignore_index: int,
+        reduce: Any,
+        reduction: str,
+        smoothing: float,
+    ) -> Result:
+        needs_weight = weight is not None and weight.requires_grad
+        weight = None if weight is None else widen(weight)
+        dim, others = class_dim(x), 1 if weight is None else 2
+        count: Tensor | int = x.numel() // x.shape[dim]
+        if target.is_floating_point():
+            rows = [target] if weight is None else [target, along_classes(weight, x)]
+        elif weight is None and not smoothing and ignore_index < 0 and surely_above(target, -1):
+            rows = [in_rows(target, x)]
+        else:
+            counted, label, share = labelled(x, target, weight, ignore_index)
+            rows, count = [label, widen(share), counted], widen(share).sum()
+            rows += [along_classes(weight, x)] if smoothing and weight is not None else []
+
+        is_dense = target.is_floating_point() or smoothing > 0
+        form = (
+            _Dense(semantics, dim, x.dtype, smoothing, target.requires_grad or needs_weight)
+            if is_dense
+            else _OneLabel(semantics, dim, x.dtype)
         )
-    else:
-        labels = labelled(x, target, weight, ignore_index)
-        value, backward = _of_labels(steps, call, x, labels, smoothing)
+        losses, maximum, rest = in_slabs(form.losses, x, *rows, dims=[dim])
 
-    def padded(upstream: Tensor, x: Tensor, target: Tensor, *more: Tensor) -> list[Tensor | None]:
-        return [*backward(in_rows(upstream, x), x, target), *[None] * len(more)]
+        def backward(upstream: Tensor, x: Tensor, *saved: Tensor) -> Gradients:
+            divisor, *kept = saved[others:]
+            upstream = (
+                in_rows(upstream.contiguous(), x) if reduction == "none" else upstream / divisor
+            )
+            by_x, by_target, by_weight = (in_slabs if is_dense else in_float32)(
+                form.gradients, x, upstream, *kept, dims=[dim]
+            )
+            by_weight = by_weight.movedim(dim, -1) if needs_weight else None
+            return [by_x, by_target, by_weight][: others + 1]
 
-    return Traced(by_row(value), padded)
+        divisor = count if reduction == "mean" else 1
+        if reduction == "none":
+            value = losses.contiguous().squeeze_(dim)
+        else:
+            value = mean(losses.sum(), divisor, semantics)
+        if isinstance(divisor, Tensor):
+            divisor = divisor.masked_fill(divisor == 0, math.inf)
+        kept = (rest.new_full((), divisor) if isinstance(divisor, int) else divisor, maximum, rest)
+        copies = [0, 1] if smoothing and target.is_floating_point() else [0]
+        return Result(
+            value.to(x.dtype), backward, (*kept, *rows), [dim], copies, has_finite_slopes=True
+        )
+
+    def traced(self, tuning: Tuning, call: Call, x: Tensor, *args: Any) -> Result | None:
+        target, weight, ignore_index, smoothing = args
+        has_classes = known(x.shape[class_dim(x)] > 0)
+        if not (is_usual(call) and call.semantics.masked_row == "zeros" and has_classes):
+            return None
+        if weight is not None and weight.requires_grad:
+            return None
+        if target.is_floating_point() or (smoothing and weight is not None):
+            result = super().traced(tuning, call, x, *args)
+            return result and result._replace(dims=[class_dim(x)])
+        return _of_labels(tuning, call, x, labelled(x, target, weight, ignore_index), smoothing)
 
 
-def _totals(steps: Steps, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's maximum, and the sum of its shifted exponentials less 1."""
-    dims = [class_dim(x)]
-    maximum = steps.amax(x, dims)
-    return maximum, excess(steps, steps.exp(x - maximum), x == maximum, dims)
+# Eager.
 
 
-def _is_label(steps: Steps, x: Tensor, label: Tensor) -> Tensor:
+@dataclass
+class _OneLabel:
+    """Each row has a label, and maybe a weight that is 0 if the row does not count."""
+
+    semantics: Semantics
+    dim: int
+    dtype: torch.dtype
+
+    def losses(self, x: Tensor, label: Tensor, share: Any = None, counted: Any = None) -> Gradients:
+        maximum, rest = eager_totals([self.dim], self.dtype, x)
+        is_finite = surely_finite(maximum)
+        losses = rest.log1p().sub_(eager_gaps(x.gather(self.dim, label), maximum, is_finite))
+        if not is_finite:
+            losses -= row_factor(self.semantics, maximum).log()
+        if share is not None:
+            zero_wins = self.semantics.zero_weight == "wins"
+            losses = surprise(share, -losses, zero_wins).masked_fill_(~counted, 0)
+        return losses, maximum, rest
+
+    def gradients(
+        self, x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor, label: Tensor, *more: Any
+    ) -> Gradients:
+        scale, is_finite = upstream / (rest + 1), surely_finite(maximum)
+        if not is_finite:
+            scale = flat_in_limits(self.semantics, scale, maximum).masked_fill_(upstream == 0, 0)
+        if more:
+            scale = scale.mul_(more[0]).masked_fill_(more[0] == 0, 0)
+        gap = eager_gaps(x, maximum, is_finite)
+        # The label's probability less 1, times the row's total. In this form it does not cancel.
+        own = gap.gather(self.dim, label).expm1_().sub_(rest).mul_(scale)
+        return [rough_exp(gap, out=gap).mul_(scale).scatter_(self.dim, label, own), None, None]
+
+
+@dataclass
+class _Dense:
+    """Each class has a share of the loss: from probabilities, or from a smoothed label."""
+
+    semantics: Semantics
+    dim: int
+    dtype: torch.dtype
+    smoothing: float
+    needs_shares: bool
+
+    def _shares(self, x: Tensor, target: Tensor, *more: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Also the rows that count, if some may not."""
+        if target.is_floating_point():
+            shares = smoothed(target, self.smoothing)
+            return shares * more[0] if more else shares, None
+        share, counted, *weight = more
+        shares = torch.full_like(x, self.smoothing / x.shape[self.dim])
+        shares = shares.mul_(weight[0]) if weight else shares
+        return shares.scatter_add_(self.dim, target, share * (1 - self.smoothing)), counted
+
+    def losses(self, x: Tensor, *rows: Tensor) -> Gradients:
+        shares, counted = self._shares(x, *rows)
+        logs, rest, maximum = logs_of(self.semantics, self.dim, self.dtype, x)
+        zero_wins = self.semantics.zero_weight == "wins" and not surely_above(logs, -math.inf)
+        losses = surprise(shares, logs, zero_wins).sum(self.dim, True)
+        return losses if counted is None else losses.masked_fill_(~counted, 0), maximum, rest
+
+    def gradients(
+        self, x: Tensor, upstream: Tensor, maximum: Tensor, rest: Tensor, *rows: Tensor
+    ) -> Gradients:
+        (shares, counted), is_finite = self._shares(x, *rows), surely_finite(maximum)
+        result = gradient_of_logs(
+            shares * -upstream, eager_gaps(x, maximum, is_finite), rest, self.dim
+        )
+        if not is_finite:
+            result = flat_in_limits(self.semantics, result, maximum).masked_fill_(upstream == 0, 0)
+        if not self.needs_shares:
+            return result if counted is None else result.masked_fill_(~counted, 0), None, None
+        logs = logs_of(self.semantics, self.dim, self.dtype, x)[0]
+        by_shares = logs * -upstream
+        if not surely_finite(by_shares):
+            by_shares.masked_fill_((upstream == 0) | ((shares == 0) & logs.isinf()), 0)
+        if len(rows) == 1:
+            return result, by_shares * (1 - self.smoothing), None
+        by_target = by_shares * (rows[1] * (1 - self.smoothing))
+        return result, by_target, by_shares * smoothed(rows[0], self.smoothing)
+
+
+# Traced.
+
+
+def _is_label(tuning: Tuning, x: Tensor, label: Tensor) -> Tensor:
     """Floats compare in fewer vectors than int64, where they can number the classes."""
     dtype = x.dtype if known(x.shape[class_dim(x)] <= 2**24) else label.dtype
-    return cast(prims.positions(x, class_dim(x)), dtype) == steps.stored(cast(label, dtype))
+    return cast(prims.positions(x, class_dim(x)), dtype) == tuning.stored(cast(label, dtype))
 
 
-def _of_labels(steps: Steps, call: Call, x: Tensor, labels: Labels, smoothing: float) -> Traced:
+def _of_labels(tuning: Tuning, call: Call, x: Tensor, labels: Labels, smoothing: float) -> Result:
     """The label has the probability `1 - smoothing` and, as every class has, `even` on top."""
-    (counted, label, share), even = labels, evenly(smoothing, x)
-    overflowed = 0 if call.semantics.overflow == "limit" else nan
-    maximum, rest = totals = _totals(steps, x)
-    log_total = where(maximum == -inf, inf, log1p(rest))
-    log_total = where(maximum == inf, log_total + overflowed, log_total)
+    (counted, label, share), even, dims = labels, evenly(smoothing, x), [class_dim(x)]
+    overflowed = 0 if call.semantics.overflow == "limit" else math.nan
+    maximum, rest = kept = totals(tuning, x, dims)
+    log_total = where(maximum == -math.inf, math.inf, log1p(rest))
+    log_total = where(maximum == math.inf, log_total + overflowed, log_total)
     # If the backward pass picked it again, the gradient could not take the logits' memory.
-    picked = steps.stored(pick(x, label))
+    picked = tuning.stored(pick(x, label))
     value = surprise(share * (1 - smoothing), gaps(picked, maximum) - log_total)
     if smoothing:
-        value = value + log_total * smoothing - steps.sum(gaps(x, maximum) * even, [class_dim(x)])
+        value = value + log_total * smoothing - tuning.sum(gaps(x, maximum) * even, dims)
 
-    def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
-        maximum, rest = totals if steps.backward_reuses_forward else _totals(steps, x)
-        chosen = picked if steps.backward_reuses_forward else pick(x, label)
-        total, terms = rest + 1, steps.exp(x - maximum)
+    def backward(upstream: Tensor, x: Tensor, *others: Tensor) -> Gradients:
+        upstream = in_rows(upstream, x)
+        maximum, rest = kept if tuning.backward_reuses_forward else totals(tuning, x, dims)
+        chosen = picked if tuning.backward_reuses_forward else pick(x, label)
+        total, terms = rest + 1, tuning.exp(x - maximum)
         # Each slope is a probability less its target, times the total. At the maximum the label's
         # would cancel, so that is formed from the other classes.
-        term = steps.exp(chosen - maximum)
+        term = tuning.exp(chosen - maximum)
         own = where(chosen == maximum, -rest, term - total)
         if smoothing:
             own = own * (even + (1 - smoothing)) + term * (-even + smoothing)
-            terms = terms - steps.stored(even * total)
-        scale = where(maximum == -inf, 0, upstream * share / total)
-        scale = where(maximum == inf, overflowed, scale)
-        scale = steps.stored(where(any_of(upstream == 0, share == 0), 0, scale))
-        slopes = where(_is_label(steps, x, label), steps.stored(own), terms)
-        return [where(scale == 0, 0, slopes * scale), None]
+            terms = terms - tuning.stored(even * total)
+        scale = where(maximum == -math.inf, 0, upstream * share / total)
+        scale = where(maximum == math.inf, overflowed, scale)
+        scale = tuning.stored(where(any_of(upstream == 0, share == 0), 0, scale))
+        slopes = where(_is_label(tuning, x, label), tuning.stored(own), terms)
+        return [where(scale == 0, 0, slopes * scale), *[None] * len(others)]
 
-    return Traced(where(counted, value, 0), backward)
-
-
-def _log_softmax(steps: Steps, call: Call, x: Tensor) -> Traced:
-    return Traced(*log_softmax.fast_paths["compiled"].function(steps, call, x, class_dim(x)))
-
-
-def _of_uneven_smoothing(
-    steps: Steps, call: Call, x: Tensor, labels: Labels, weight: Tensor, smoothing: float
-) -> Traced:
-    counted, label, share = labels
-    own, spread = share * (1 - smoothing), weighted(evenly(smoothing, x), weight, x)
-    log_p, pull = _log_softmax(steps, call, x)
-
-    def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
-        upstream = steps.stored(where(counted, upstream, 0))
-        shares = where(_is_label(steps, x, label), steps.stored(own) + spread, spread)
-        (by_x,) = pull(-upstream * shares, x)
-        assert by_x is not None
-        return [where(upstream == 0, 0, by_x), None]
-
-    value = surprise(own, pick(log_p, label)) + steps.sum(surprise(spread, log_p), [class_dim(x)])
-    return Traced(where(counted, value, 0), backward)
-
-
-def _of_probabilities(
-    steps: Steps, call: Call, x: Tensor, target: Tensor, weight: Tensor | None, smoothing: float
-) -> Traced:
-    log_p, pull = _log_softmax(steps, call, x)
-
-    def backward(upstream: Tensor, x: Tensor, target: Tensor) -> list[Tensor | None]:
-        shares = weighted(smoothed(target, smoothing), weight, x)
-        (by_x,) = pull(-upstream * shares, x)
-        assert by_x is not None
-        log_p = _log_softmax(steps, call, x).value
-        by_target = weighted(-upstream * (1 - smoothing), weight, x) * log_p
-        flat = any_of(upstream == 0, all_of(shares == 0, isinf(log_p)))
-        return [where(upstream == 0, 0, by_x), where(flat, 0, by_target)]
-
-    shares = weighted(smoothed(target, smoothing), weight, x)
-    return Traced(steps.sum(surprise(shares, log_p), [class_dim(x)]), backward)
+    return Result(by_row(where(counted, value, 0)), backward, dims=dims, has_finite_slopes=True)

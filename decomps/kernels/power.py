@@ -1,60 +1,194 @@
-"""pow. An upstream of 0 passes 0, even where the slope is infinite."""
+"""pow."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.core import Call, fast_path
-from ...refs.core.promotion import HALVES
+from ...refs.core import Call
+from ...refs.core.promotion import FLOATS, HALVES, INTEGERS
 from ...refs.ops.power import is_odd, is_product, is_undefined, pow
-from ...refs.prims import all_of, any_of, exp, isfinite, log, none_of, signbit, where
-from ..table.lowering.plain_power import has_product_form, lowered_pow, product_power
-from .steps import Steps
-from .traced import KeepingZeros, Traced, compiled
+from ...refs.prims import (
+    all_of,
+    any_of,
+    exp,
+    isfinite,
+    log,
+    none_of,
+    signbit,
+    where,
+)
+from ...refs.semantics import Semantics
+from ..compat.aten_kernels import unhooked
+from .eager_math import aten, in_float32, in_slabs, rounded, square_root, where_above
+from .interface import FastPath, Gradients, Result, fast_path
+from .plain_power import has_product_form, lowered_pow, product_power
+from .reading import may_read, surely_above, surely_finite, within
+from .selection import linked_to
+from .tuning import Tuning
+
+_pow = unhooked(aten.pow.Tensor_Tensor)
 
 
-@compiled(pow, accepts=lambda call: not is_product(call))
-def _pow(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
-    return _power(steps, call, x, y, functools.partial(_in_primitives, steps, call))
+@fast_path(pow)
+class Pow(FastPath):
+    needs_float64 = False
+
+    def is_atens(self, semantics: Semantics, tracked: bool, x: Any, y: Any) -> bool:
+        if not isinstance(x, Tensor):
+            return False
+        if isinstance(y, Tensor):
+            return x.dtype == y.dtype and x.dtype in (INTEGERS if tracked else INTEGERS + FLOATS)
+        if x.dtype in INTEGERS:
+            return type(y) is int and y >= 0 and rounded(y, x.dtype) is not None
+        # aten's gradient of a square takes a first power.
+        is_exact = type(y) in (int, float) and y in (1, 2)
+        return is_exact and x.dtype in FLOATS and not (tracked and (x.dtype in HALVES or y == 1))
+
+    def is_ordinary(self, x: Any, y: Any) -> bool:
+        # At an exponent of 0, aten has no mixed derivative.
+        least = 1e-3 if isinstance(x, Tensor) and isinstance(y, Tensor) else -8
+        return within(y, least, 8) and within(x, 1e-3, 1e3)
+
+    def eager(self, semantics: Semantics, x: Any, y: Any) -> Result | None:
+        if not isinstance(y, Tensor):
+            return _to_a_number(x, rounded(y, x.dtype))
+        if not isinstance(x, Tensor):
+            return _of_a_number(rounded(x, y.dtype), y)
+        return _of_tensors(x, y)
+
+    def adjust_upstream(self, call: Call) -> Callable[[Tensor], Tensor] | None:
+        return linked_to(call.arguments["input"]) if call.literal("exponent") == 1 else None
+
+    def traced(self, tuning: Tuning, call: Call, x: Tensor, y: Tensor) -> Result | None:
+        if is_product(call):
+            return None
+        literal, exponent = call.literal("exponent"), None
+        if literal is not None and has_product_form(literal, call.dtype, tuning.has_float64):
+            exponent = literal.real
+
+        def power(x: Tensor, y: Tensor) -> Tensor:
+            if exponent is not None:
+                return _by_products(x, exponent, call.dtype)
+            if tuning.is_inductor and call.literal("input") == 2:
+                return torch.exp2(y)
+            # For a half type, exp and log are accurate enough and twice as fast as Inductor's pow.
+            if tuning.is_inductor and call.dtype not in HALVES:
+                return prims.stock(torch.pow, x, y)
+            return _in_primitives(tuning, call, x, y)
+
+        def backward(upstream: Tensor, x: Tensor, y: Tensor) -> Sequence[Tensor | None]:
+            # Float64 has no wider dtype for the longer product that the slope may need.
+            if exponent is not None and call.dtype != torch.float64:
+                return [_gradient_by_products(upstream, x, exponent, call.dtype), None]
+            result = value if tuning.backward_reuses_forward else power(x, y)
+            return _general_gradients(upstream, x, y, result)
+
+        value = power(x, y)
+        return Result(value, backward)
 
 
-def _is_faster_in_inductor(call: Call) -> bool:
-    """For a half type, exp and log are accurate enough and twice as fast as Inductor's pow."""
-    return not is_product(call) and (call.dtype not in HALVES or call.literal("input") == 2)
+# Eager.
 
 
-@fast_path(pow, kind="inductor", accepts=_is_faster_in_inductor)
-def _inductors_pow(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
-    if call.literal("input") == 2:
-        return _power(steps, call, x, y, lambda x, y: torch.exp2(y))
-    return _power(steps, call, x, y, functools.partial(prims.stock, torch.pow))
+def _of_tensors(x: Tensor, y: Tensor) -> Result:
+    needs_x, needs_y = x.requires_grad, y.requires_grad
+
+    def gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Any = None) -> Gradients:
+        value = _pow(x, y) if value is None else value
+        if surely_above(value.abs(), torch.finfo(x.dtype).tiny):
+            by_x = (value / x).mul_(y).mul_(upstream) if needs_x else None
+            by_y = (value * x.abs().log_()).mul_(upstream) if needs_y else None
+            if all(g is None or surely_finite(g) for g in (by_x, by_y)):
+                return by_x, by_y
+        by_x, by_y = _general_gradients(upstream, x, y, value)
+        return by_x if needs_x else None, by_y if needs_y else None
+
+    value = _pow(x, y)
+    kept = () if x.dtype in HALVES else (value,)
+    return Result(value, lambda *given: in_slabs(gradients, *given), kept)
 
 
-def _power(
-    steps: Steps, call: Call, x: Tensor, y: Tensor, general: Callable[[Tensor, Tensor], Tensor]
-) -> Traced:
-    """`general` is C's `pow`, for the exponents that products do not reach."""
-    literal = call.literal("exponent")
-    exponent = None
-    if literal is not None and has_product_form(literal, call.dtype, steps.has_float64):
-        exponent = literal.real
+def _of_a_number(base: float | None, y: Tensor) -> Result | None:
+    if base is None or not 0 < base < math.inf or base == 1:
+        return None
 
-    def power(x: Tensor, y: Tensor) -> Tensor:
-        return general(x, y) if exponent is None else _by_products(x, exponent, call.dtype)
+    def power(y: Tensor) -> Tensor:
+        return y.exp2() if base == 2 else _pow(y.new_full((), base), y)
 
-    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> Sequence[Tensor | None]:
-        # Float64 has no wider dtype for the longer product that the slope may need.
-        if exponent is not None and call.dtype != torch.float64:
-            return [_gradient_by_products(upstream, x, exponent, call.dtype), None]
-        result = value if steps.backward_reuses_forward else power(x, y)
-        return general_gradients(upstream, x, y, result)
+    def gradient(upstream: Tensor, y: Tensor, value: Any = None) -> Gradients:
+        value = power(y) if value is None else value
+        result = (value * math.log(base)).mul_(upstream)
+        # A power whose limit is 0 is flat there.
+        return [
+            result if surely_finite(result) else result.masked_fill_(y.isinf() & (value == 0), 0)
+        ]
 
-    value = power(x, y)
-    return KeepingZeros(value, backward)
+    value = power(y).contiguous()
+    kept = () if y.dtype in HALVES else (value,)
+    return Result(value, lambda *given: in_slabs(gradient, *given), kept)
+
+
+def _to_a_number(x: Tensor, exponent: float | None) -> Result | None:
+    # Beyond 2**23, the slope's exponent could round to the wrong parity.
+    if exponent is None or exponent == 0 or abs(exponent) > 2**23:
+        return None
+    if exponent == 2:
+        return Result(x * x, lambda upstream, x: [(x + x).mul_(upstream)])
+    least = x.min().item() if exponent % 1 and may_read(x) else math.nan
+
+    def gradient(upstream: Tensor, x: Tensor) -> Gradients:
+        result = _raised(x, exponent - 1, least).mul_(exponent).mul_(upstream)
+        if 0 < exponent < 1 and not least > 0:
+            result = where_above(x.abs(), 0, result)
+        if exponent in (1, 3) or surely_finite(result):
+            return [result]
+        if exponent % 1:
+            # C's pow takes -0 and -inf as it takes 0 and inf, and so the slope changes sign.
+            result = torch.where(x.signbit(), -result, result)
+        flat = x == 0 if exponent > 0 else x.isinf()
+        return [result.masked_fill_(flat, 0)]
+
+    if x.dtype in HALVES and not (exponent == 0.5 and least > 0):
+        (value,) = in_slabs(lambda x: [_raised(x, exponent, least)], x)
+    else:
+        value = _raised(x, exponent, least)
+    return Result(value, lambda *given: in_float32(gradient, *given))
+
+
+# At most three roundings each. A partial result overflows or underflows only if the whole does.
+_WHOLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    -3: lambda x: x.reciprocal().div_(x).div_(x),
+    -2: lambda x: x.reciprocal().div_(x),
+    -1: Tensor.reciprocal,
+    0: torch.ones_like,
+    1: Tensor.clone,
+    2: lambda x: x * x,
+    3: lambda x: (x * x).mul_(x),
+    4: lambda x: (square := x * x).mul_(square),
+}
+_HALF_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    -1.5: lambda x: x.rsqrt().div_(x),
+    -0.5: Tensor.rsqrt,
+    0.5: square_root,
+    1.5: lambda x: square_root(x).mul_(x),
+    2.5: lambda x: (x * x).mul_(square_root(x)),
+}
+
+
+def _raised(x: Tensor, exponent: float, least: float) -> Any:
+    """C's `pow`, in new memory. `least` is the least element of `x`, or NaN if that is unknown."""
+    if exponent in _WHOLE_POWERS:
+        return _WHOLE_POWERS[exponent](x)
+    if exponent in _HALF_POWERS and least >= 0:
+        return _HALF_POWERS[exponent](x if least else x.abs())
+    return _pow(x, x.new_full((), exponent))
+
+
+# Traced.
 
 
 def _by_products(x: Tensor, exponent: float, dtype: torch.dtype) -> Tensor:
@@ -74,18 +208,18 @@ def _gradient_by_products(
     if exponent % 1:
         slope = where(signbit(x), -slope, slope)
     flat = x == 0 if exponent > 0 else prims.abs(x) == math.inf
-    return where(any_of(upstream == 0, flat), 0, upstream * slope)
+    return where(flat, 0, upstream * slope)
 
 
-def _in_primitives(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Tensor:
+def _in_primitives(tuning: Tuning, call: Call, x: Tensor, y: Tensor) -> Tensor:
     if call.dtype == torch.float64:
         with prims.lowered({"pow": lowered_pow}):
-            return pow(x, y, call=call)
+            return pow.definition(x, y, call=call)
     base, literal = prims.abs(x), call.literal("exponent")
     if literal is not None and not math.isfinite(literal.real):
         return _limit(x, literal.real)
     # exp and log find every limit but those of 0 * inf.
-    general = lowered_pow(base, y, literal, call.dtype, steps.has_float64)
+    general = lowered_pow(base, y, literal, call.dtype, tuning.has_float64)
     magnitude = where(any_of(y == 0, base == 1), 1, general)
     signed = where(all_of(signbit(x), is_odd(y)), -magnitude, magnitude)
     return where(is_undefined(x, y), math.nan, signed)
@@ -99,7 +233,7 @@ def _limit(x: Tensor, exponent: float) -> Tensor:
     return where(base < 1, below, where(base > 1, above, base))
 
 
-def general_gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
+def _general_gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> list[Tensor]:
     base, size = prims.abs(x), prims.abs(value)
     logarithm = log(base)
     at_limit = any_of(base == 0, none_of(all_of(isfinite(x), isfinite(y))))
@@ -112,6 +246,6 @@ def general_gradients(upstream: Tensor, x: Tensor, y: Tensor, value: Tensor) -> 
     lost = any_of(y == 1, size < torch.finfo(x.dtype).smallest_normal, size == math.inf)
     slope = y * where(lost, extreme, value / x)
     return [
-        where(any_of(upstream == 0, y == 0, all_of(flat, y != 1)), 0, upstream * slope),
-        where(any_of(upstream == 0, flat), 0, upstream * (value * logarithm)),
+        where(any_of(y == 0, all_of(flat, y != 1)), 0, upstream * slope),
+        where(flat, 0, upstream * (value * logarithm)),
     ]

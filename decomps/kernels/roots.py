@@ -1,28 +1,58 @@
-"""sqrt and hypot."""
+"""sqrt, and the length and the angle of a point: hypot and atan2."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...refs import prims
 from ...refs.core import Call
+from ...refs.core.promotion import HALVES
+from ...refs.ops.angles import atan2
 from ...refs.ops.guarding import larger_size
 from ...refs.ops.overflow import shows_overflow
 from ...refs.ops.roots import hypot, sqrt
 from ...refs.prims import all_of, any_of, isinf, isnan, where
-from .steps import Steps
-from .traced import KeepingZeros, Traced, compiled
+from ...refs.semantics import Semantics
+from .eager_math import (
+    in_slabs,
+    square_root,
+    zero_unless_above_,
+)
+from .interface import FastPath, Gradients, Result, fast_path
+from .reading import may_read, surely_above, surely_between, surely_finite, within
+from .tuning import Tuning
 
 
-@compiled(sqrt)
-def _sqrt(steps: Steps, call: Call, x: Tensor) -> Traced:
-    def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
-        root = value if steps.backward_reuses_forward else prims.sqrt(x)
-        return [where(any_of(root == 0, upstream == 0), 0, upstream / (root * 2))]
+@fast_path(sqrt)
+class Sqrt(FastPath):
+    ordinary, needs_float64 = (1e-12, 1e12), False
 
-    value = prims.sqrt(x)
-    return KeepingZeros(value, backward)
+    def eager(self, semantics: Semantics, x: Tensor) -> Result:
+        def gradient(upstream: Tensor, root: Tensor) -> Gradients:
+            twice = root + root
+            return [zero_unless_above_(torch.div(upstream, twice, out=twice), root, 0)]
+
+        value = square_root(x)
+        if x.dtype not in HALVES:
+            return Result(value, gradient, (value,), stand_in=lambda root: root * root)
+
+        is_positive = surely_above(x, 0)
+
+        def from_input(upstream: Tensor, x: Tensor) -> Gradients:
+            (result,) = in_slabs(lambda g, x: [x.rsqrt_().mul_(0.5).mul_(g)], upstream, x)
+            return [result if is_positive else zero_unless_above_(result, x.abs(), 0)]
+
+        return Result(value, from_input, copies=[0], has_finite_slopes=is_positive)
+
+    def traced(self, tuning: Tuning, call: Call, x: Tensor) -> Result:
+        def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
+            root = value if tuning.backward_reuses_forward else prims.sqrt(x)
+            return [where(root == 0, 0, upstream / (root * 2))]
+
+        value = prims.sqrt(x)
+        return Result(value, backward)
 
 
 def scales_for(size: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,28 +62,76 @@ def scales_for(size: Tensor) -> tuple[Tensor, Tensor]:
     return where(size < 1 / edge, factor, one), where(size > edge, 1 / factor, one)
 
 
-def at_infinity(x: Tensor, share: Tensor) -> Tensor:
-    """`share` with the sign of an infinite `x`, and 0 for any other."""
-    return where(x == math.inf, share, where(x == -math.inf, -share, 0))
+class _OfPoints(FastPath):
+    def is_ordinary(self, *sides: Tensor) -> bool:
+        return all(within(x.detach().abs(), 1e-3, 10) for x in sides)
 
 
-@compiled(hypot)
-def _hypot(steps: Steps, call: Call, x: Tensor, y: Tensor) -> Traced:
-    def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
-        up, down = scales_for(larger_size(x, y))
-        a, b = x * (up * down), y * (up * down)
-        inverse = prims.reciprocal(prims.sqrt(a * a + b * b))
-        share = where(prims.abs(x) == prims.abs(y), upstream * 0.5, upstream)
-        share = where(upstream == 0, upstream, math.nan) if shows_overflow(call) else share
+@fast_path(hypot)
+class Hypot(_OfPoints):
+    def is_atens(self, semantics: Semantics, tracked: bool, x: Tensor, y: Tensor) -> bool:
+        return False
 
-        flat = any_of(all_of(x == 0, y == 0), isinf(x), isinf(y), upstream == 0)
+    def eager(self, semantics: Semantics, x: Tensor, y: Tensor) -> Result | None:
+        def gradients(upstream: Tensor, x: Tensor, y: Tensor, length: Any = None) -> Gradients:
+            length = self.aten(x, y) if length is None else length
+            if surely_between(length, torch.finfo(x.dtype).tiny, math.inf):
+                return (x / length).mul_(upstream), (y / length).mul_(upstream)
+            return self.in_primitives(semantics, x, y).backward(upstream, x, y)
 
-        def gradient(side: Tensor) -> Tensor:
-            return where(flat, at_infinity(side, share), upstream * (side * up * inverse * down))
+        value = self.aten(x, y)
+        if not surely_finite(value):
+            if may_read(x) and (x.isnan().any() or y.isnan().any()):
+                return None
+            if semantics.hidden_nan == "nan":
+                value.masked_fill_(x.isnan() | y.isnan(), math.nan)
+        kept = () if x.dtype in HALVES else (value,)
+        constants = [place for place, side in enumerate((x, y)) if not side.requires_grad]
+        return Result(value, lambda *given: in_slabs(gradients, *given), kept, copies=constants)
 
-        return [gradient(x), gradient(y)]
+    def traced(self, tuning: Tuning, call: Call, x: Tensor, y: Tensor) -> Result:
+        def backward(upstream: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+            up, down = scales_for(larger_size(x, y))
+            a, b = x * (up * down), y * (up * down)
+            inverse = prims.reciprocal(prims.sqrt(a * a + b * b))
+            share = where(prims.abs(x) == prims.abs(y), upstream * 0.5, upstream)
+            share = where(upstream == 0, upstream, math.nan) if shows_overflow(call) else share
 
-    value = prims.hypot(x, y)
-    if call.semantics.hidden_nan == "nan":
-        value = where(any_of(isnan(x), isnan(y)), math.nan, value)
-    return KeepingZeros(value, backward)
+            flat = any_of(all_of(x == 0, y == 0), isinf(x), isinf(y), upstream == 0)
+
+            def gradient(side: Tensor) -> Tensor:
+                limit = where(side == math.inf, share, where(side == -math.inf, -share, 0))
+                return where(flat, limit, upstream * (side * up * inverse * down))
+
+            return [gradient(x), gradient(y)]
+
+        value = prims.hypot(x, y)
+        if call.semantics.hidden_nan == "nan":
+            value = where(any_of(isnan(x), isnan(y)), math.nan, value)
+        return Result(value, backward, has_finite_slopes=True)
+
+
+@fast_path(atan2)
+class Atan2(_OfPoints):
+    def eager(self, semantics: Semantics, y: Tensor, x: Tensor) -> Result | None:
+        def gradients(upstream: Tensor, y: Tensor, x: Tensor) -> Gradients:
+            square, limits = torch.addcmul(y * y, x, x), torch.finfo(x.dtype)
+            if surely_between(square, limits.tiny / limits.eps, limits.max):
+                return (x / square).mul_(upstream), (y / square).neg_().mul_(upstream)
+            return self.in_primitives(semantics, y, x).backward(upstream, y, x)
+
+        value = self.aten(y, x)
+        if may_read(x) and not surely_finite(value):
+            return None
+        return Result(value, lambda *given: in_slabs(gradients, *given))
+
+    def traced(self, tuning: Tuning, call: Call, y: Tensor, x: Tensor) -> Result:
+        def backward(upstream: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
+            up, down = scales_for(larger_size(y, x))
+            scale = up * down
+            a, b = y * scale, x * scale
+            inverse = prims.reciprocal(a * a + b * b)
+            flat = any_of(all_of(y == 0, x == 0), isinf(y), isinf(x))
+            return [where(flat, 0, upstream * (side * inverse) * scale) for side in (b, -a)]
+
+        return Result(prims.atan2(y, x), backward)

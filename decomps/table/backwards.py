@@ -1,15 +1,18 @@
 """The backward kernels that appear in joint graphs. These are torch's formulas, in primitives."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ...refs import prims
 from ...refs.compat import probe
+from ...refs.compat.tracing import known
 from ...refs.core import elementwise
 from ...refs.core.outputs import contiguous
 from ...refs.core.promotion import COMPLEX, FLOATS, INTEGERS, scalar_like, widened
 from ...refs.ops.clamp import hardtanh
-from ...refs.ops.logistic import logsigmoid, sigmoid, softplus
+from ...refs.ops.logistic import logsigmoid, logsigmoid_slope, sigmoid, softplus, softplus_slope
 from ...refs.ops.selection import relu
 from ...refs.ops.softmax import log_softmax, softmax
 from ...refs.prims import any_of, cast, exp, where
@@ -43,14 +46,13 @@ def sigmoid_backward(g: Tensor, p: Tensor) -> Tensor:
 @adapter("log_sigmoid_backward", of=logsigmoid)
 @elementwise()
 def log_sigmoid_backward(g: Tensor, x: Tensor, buffer: object) -> Tensor:
-    return sigmoid(-x) * g
+    return logsigmoid_slope(g, x)
 
 
 @adapter("softplus_backward", of=softplus)
 @elementwise()
 def softplus_backward(g: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
-    scaled = x * scalar_like(beta, x)
-    return where(scaled > scalar_like(threshold, x), g, g * sigmoid(scaled))
+    return softplus_slope(g, x, beta, math.inf if known(threshold != threshold) else threshold)
 
 
 @adapter("threshold_backward", of=relu)

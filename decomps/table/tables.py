@@ -5,7 +5,7 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from ...refs.core.routes import Route
+from ...refs.core.evaluators import Evaluator
 from ...refs.semantics import ATEN, Semantics, require_semantics
 from ..compat.operators import arguments
 from .catalog import Ops, Overload, select
@@ -36,26 +36,26 @@ def table(
             f"no table has an entry for {', '.join(guards)}: primrefs keeps aten's kernel there "
             "and guards its gradient, which takes decomps.use() or a STABLE backend"
         )
-    return table_of(overloads, semantics, Fitted.to(profile) if profile else Route(LOWERINGS))
+    return table_of(overloads, semantics, Fitted.to(profile) if profile else Evaluator(LOWERINGS))
 
 
 def table_of(
-    overloads: Iterable[Overload], semantics: Semantics, route: Route
+    overloads: Iterable[Overload], semantics: Semantics, evaluator: Evaluator
 ) -> dict[OpOverload, Callable[..., Any]]:
-    return {o.functional: bind(o, semantics, route) for o in overloads if o.entry.decomposes}
+    return {o.functional: bind(o, semantics, evaluator) for o in overloads if o.entry.decomposes}
 
 
-def bind(overload: Overload, semantics: Semantics, route: Route) -> Callable[..., Any]:
-    """The overload's ref under these semantics and by this route, with the overload's signature."""
+def bind(overload: Overload, semantics: Semantics, evaluator: Evaluator) -> Callable[..., Any]:
+    """The overload's ref under these semantics and this evaluator, with aten's signature."""
     names = [a.name for a in arguments(overload.functional) if not a.kwarg_only]
 
     def decomposition(*args: Any, **kwargs: Any) -> Any:
-        if route.leaves_to_torch():
+        if evaluator.leaves_to_torch():
             return NotImplemented
         # The schema's names, such as `self`, are not the refs'.
         while len(args) < len(names) and names[len(args)] in kwargs:
             args = (*args, kwargs.pop(names[len(args)]))
-        with route.taken():
+        with evaluator.active():
             return overload.entry.ref(*args, **kwargs, semantics=semantics)
 
     decomposition.__name__ = decomposition.__qualname__ = overload.entry.name

@@ -19,7 +19,7 @@ from primrefs.decomps.table.lowering import LOWERINGS
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS
 from primrefs.opinfos.spec import OpSpec
-from primrefs.refs.core.routes import Route
+from primrefs.refs.core.evaluators import Evaluator
 from primrefs.tools.checking.source import dtype_name
 
 from ..entries import dispatched, has_entry
@@ -153,7 +153,7 @@ class Traces(NamedTuple):
 
 def trace_other_ops() -> tuple[Pairs, Pairs]:
     others, kernels = Recorder(), Recorder()
-    with Route(LOWERINGS).taken():
+    with Evaluator(LOWERINGS).active():
         for spec in (spec for spec in SPECS.values() if spec.name not in DEFAULT_OPS):
             for args, kwargs in sample_calls(spec):
                 with others if has_entry(spec) else kernels:

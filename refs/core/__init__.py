@@ -3,7 +3,7 @@
 from .call import Call
 from .elementwise import elementwise
 from .loss import loss
-from .op import Op, TensorOrNumber, fast_path, quirk, variant
+from .op import Op, TensorOrNumber, quirk, slope, variant
 from .rowwise import Dims, rowwise
 
 __all__ = [
@@ -12,9 +12,9 @@ __all__ = [
     "Op",
     "TensorOrNumber",
     "elementwise",
-    "fast_path",
     "loss",
     "quirk",
     "rowwise",
+    "slope",
     "variant",
 ]

@@ -15,6 +15,7 @@ from ..semantics import Semantics
 from . import outputs, promotion
 from .call import Call
 from .op import Signature
+from .promotion import autocast
 
 REDUCTIONS = ("none", "mean", "sum")
 """In the order of the numbers that aten knows them by."""
@@ -25,7 +26,6 @@ _REDUCING = (
     Parameter("reduce", _KIND, default=None, annotation=bool | None),
     Parameter("reduction", _KIND, default="mean", annotation=str),
 )
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class loss(Signature):
             )
         given["reduction"] = reduction
         for name in call.operands if call.out is None else ():
-            given[name] = _autocast(given[name])
+            given[name] = autocast(given[name], ("cpu", "cuda", "xpu", "mps"))
 
     def evaluate(self, call: Call, compute: Callable[[dict[str, Any]], Tensor]) -> Tensor:
         given, device, dtype = call.arguments, call.device(), working_dtype(call)
@@ -100,12 +100,6 @@ def working_dtype(call: Call) -> torch.dtype:
     """The dtype that a loss computes in. A quirk may have given its result a narrower one."""
     operands = call.tensors()
     return promotion.widened(promotion.result_dtype(operands, [False] * len(operands)))
-
-
-def _autocast(x: Tensor) -> Tensor:
-    eligible = x.dtype in promotion.HALVES and x.device.type in _AUTOCAST_DEVICES
-    enabled = eligible and torch.is_autocast_enabled(x.device.type)
-    return prims.cast(x, torch.float32) if enabled else x
 
 
 def _total(x: Tensor) -> Tensor:

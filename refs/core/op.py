@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from types import NoneType, UnionType
@@ -24,14 +24,13 @@ import torch
 from torch import Tensor
 
 from ..compat.tracing import constant_when_compiled, whole_for_our_backends
-from ..semantics import Semantics, require_semantics
+from ..semantics import STABLE, Semantics, require_semantics
 from . import outputs
 from .arguments import as_operand, require_dtype, require_tensor
-from .autocasting import autocast
 from .call import Call
+from .evaluators import current_evaluator, shortcut
 from .functions import public_function
-from .promotion import FLOATS, Operand
-from .routes import current_route, shortcut
+from .promotion import FLOATS, Operand, autocast
 
 TensorOrNumber = Annotated[Tensor, Operand]
 """An operand that the caller may give as a number. The definition gets a tensor all the same."""
@@ -55,6 +54,12 @@ class Signature(ABC):
     """Another op, whose name in `ops=` selects this one too."""
     guards_kernel: bool = False
     """The definition calls aten's kernel for this very op, so a table can have no entry for it."""
+    aten_suffices: bool = False
+    """aten's value and gradient meet the spec, so `use()` leaves the op alone."""
+    saves_result: bool = False
+    """torch's backward keeps the result and not the input, which a program may then overwrite."""
+    exact_out_dtype: bool = False
+    """`out=` must have the dtype of the result."""
     dtypes: Sequence[torch.dtype] = FLOATS
     """The result dtypes that aten has a kernel for."""
     integers_to_float: bool = False
@@ -82,25 +87,26 @@ class Signature(ABC):
         """Convert the arguments, `compute` on them, and give the result its dtype and strides."""
 
 
-class _Attached(NamedTuple):
-    applies: Predicate
-    function: Callable[..., Any]
+class Slope(NamedTuple):
+    gradients: Callable[..., Any]
+    value: Callable[..., Tensor] | None
+    ordinary: tuple[float, float] | None
 
 
 class Op(Generic[_P]):
-    """Calling one runs its main definition on tensors as they are, so definitions compose."""
+    """Calling one runs it as a part of another definition, on tensors as they are."""
 
     def __init__(self, signature: Signature, definition: Callable[_P, Tensor]) -> None:
         self.signature, self.definition = signature, definition
         self.name, doc = definition.__name__, definition.__doc__
         self.aten = (signature.aten,) if isinstance(signature.aten, str) else (*signature.aten,)
         self.quirks: list[Callable[[Call], None]] = []
-        self.variants: list[_Attached] = []
-        self.fast_paths: dict[str, _Attached] = {}
+        self.variants: list[tuple[Predicate, Callable[..., Tensor]]] = []
+        self.slope: Slope | None = None
         self._is_named = _NAMED.setdefault(self.name, self) is self
 
         own = [p for p in inspect.signature(definition).parameters.values() if p.name != "call"]
-        self._main, self._names = _with_call(definition), [p.name for p in own]
+        self._main, self.names = _with_call(definition), [p.name for p in own]
         self._operands = [
             (p.name, TensorOrNumber in kinds, NoneType in kinds)
             for p in own
@@ -108,6 +114,7 @@ class Op(Generic[_P]):
         ]
 
         public = signature.parameters([p.replace(annotation=_public(p.annotation)) for p in own])
+        self._defaults = {p.name: _IN_A_PART.get(p.name, p.default) for p in public}
         self.kernel = public_function(self.name, public, self._run, doc, has_out=True)
         """Takes the arguments of the aten op, and `semantics=`."""
         self.functions = [self.kernel]
@@ -123,7 +130,20 @@ class Op(Generic[_P]):
             self.functions.append(in_place)
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
-        return self.definition(*args, **kwargs)
+        outer: Any = kwargs.pop("call", None)
+        call = self.bare_call(STABLE if outer is None else outer.semantics, args, kwargs)
+        result = shortcut(self, call)
+        return self._compute(call, call.arguments) if result is None else result
+
+    def bare_call(
+        self, semantics: Semantics, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Call:
+        """A call with the definition's own arguments, which need no checks and no promotion."""
+        given = {**self._defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
+        operands = [name for name, _, _ in self._operands if given[name] is not None]
+        call = Call(self.name, semantics, given, None, False, FLOATS, False, operands, [])
+        call.dtype = call.tensors()[0].dtype
+        return call
 
     def __repr__(self) -> str:
         return f"<Op {self.name}>"
@@ -132,13 +152,14 @@ class Op(Generic[_P]):
         self, name: str, arguments: dict[str, Any], semantics: Semantics, out: Tensor | None
     ) -> Tensor:
         require_semantics(semantics)
-        signature, input = self.signature, arguments[self._names[0]]
+        signature, input = self.signature, arguments[self.names[0]]
         in_place = name != self.name or bool(arguments.get("inplace"))
         if in_place:
             name = f"{self.name}_"
             require_tensor(name, input)
         dtypes, to_float = signature.dtypes, signature.integers_to_float
         call = Call(name, semantics, dict(arguments), out, in_place, dtypes, to_float, [], [])
+        call.exact_out_dtype = signature.exact_out_dtype
         self._admit_operands(call)
         signature.admit(call)
         call.promote()
@@ -177,28 +198,23 @@ class Op(Generic[_P]):
             require_tensor(call.name, call.arguments[call.operands[-1]])
 
     def _compute(self, call: Call, converted: dict[str, Any]) -> Tensor:
-        args = [converted[name] for name in self._names]
-        definition = functools.partial(self._definition_for(call), call)
-        route = current_route()
-        for kind in () if route is None else route.kinds:
-            path = self.fast_paths.get(kind)
-            if route is not None and path is not None and path.applies(call):
-                return route.run(path.function, definition, call, *args)
-        return definition(*args)
+        return current_evaluator().run(self, call, *[converted[name] for name in self.names])
 
-    def _definition_for(self, call: Call) -> Callable[..., Tensor]:
-        for variant in self.variants:
-            if variant.applies(call):
-                return variant.function
-        return self._main
+    def define(self, call: Call, *args: Any) -> Tensor:
+        """The first variant that applies to the call, or else the main definition."""
+        for applies, formula in self.variants:
+            if applies(call):
+                return formula(call, *args)
+        return self._main(call, *args)
 
 
+_IN_A_PART = {"keepdim": True, "reduction": "none"}
 _NAMED: dict[str, Op[...]] = {}
 _CONVENTIONS = tuple(vars(Semantics()))
 
 
 def run_whole(name: str, conventions: Sequence[Any], /, **arguments: Any) -> Tensor:
-    """A ref as one node of Dynamo's graph, so that our backend can take it by its own route."""
+    """A ref as one node of Dynamo's graph, so that our backend can give it its fast path."""
     semantics = Semantics(**dict(zip(_CONVENTIONS, conventions, strict=True)))
     return _NAMED[name]._run(name, arguments, semantics, None)
 
@@ -213,7 +229,7 @@ def variant(*ops: Op[...], when: Predicate) -> Callable[[_Function], _Function]:
 
     def attach(formula: _Function) -> _Function:
         for op in ops:
-            op.variants.append(_Attached(when, _with_call(formula)))
+            op.variants.append((when, _with_call(formula)))
         return formula
 
     return attach
@@ -230,18 +246,21 @@ def quirk(*ops: Op[...]) -> Callable[[_Function], _Function]:
     return attach
 
 
-def fast_path(
-    *ops: Op[...], kind: str, accepts: Predicate = lambda call: True
+def slope(
+    op: Op[...],
+    *,
+    value: Callable[..., Tensor] | None = None,
+    ordinary: tuple[float, float] | None = None,
 ) -> Callable[[_Function], _Function]:
-    """Offer this function to the routes that take its `kind`, which say how they call it.
+    """State an elementwise op's gradients for real floats, from the upstream and its arguments.
 
-    A call that it does not accept runs the definition.
+    `use()` pairs them with aten's value, and our backends with the definition's. A `value` takes
+    the place of both. If all operands are `ordinary`, torch's own op is accurate in float64.
     """
 
-    def attach(function: _Function) -> _Function:
-        for op in ops:
-            op.fast_paths[kind] = _Attached(accepts, function)
-        return function
+    def attach(gradients: _Function) -> _Function:
+        op.slope = Slope(_with_call(gradients), value and _with_call(value), ordinary)
+        return gradients
 
     return attach
 

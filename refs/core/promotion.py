@@ -146,6 +146,13 @@ def scalar_like(number: Number, x: Tensor) -> Tensor:
     return convert(number, x.dtype, x.dtype, x.device)
 
 
+def autocast(x: Tensor, devices: Sequence[str] = ("cuda", "xpu")) -> Tensor:
+    """`x` as autocast hands it to an op that it runs in float32 on these devices."""
+    eligible = x.dtype in HALVES and x.device.type in devices
+    enabled = eligible and torch.is_autocast_enabled(x.device.type)
+    return prims.cast(x, torch.float32) if enabled else x
+
+
 def _require_64_bits(number: complex) -> None:
     if isinstance(number, int) and not -(2**63) <= number < 2**64:
         raise OverflowError("int too big to convert: torch takes integers of at most 64 bits")

@@ -9,9 +9,16 @@ from math import inf, pi
 from torch import Tensor
 
 from .. import prims
-from ..core import Call, elementwise, variant
+from ..core import elementwise, slope
 from ..prims import all_of, any_of, constant, floor, isinf, log, sqrt, where
-from .guarding import differentiated_as, is_complex, larger_size, off_branch_points, unary, unit_for
+from .guarding import (
+    differentiated_as,
+    has_branch_points,
+    larger_size,
+    unary,
+    unit_for,
+    where_above,
+)
 
 
 @unary(aten=("acos", "arccos"), autocasts=True)
@@ -58,19 +65,23 @@ def _arcsine_by_halves(x: Tensor) -> Tensor:
     return angle * where(steep, where(x > 0, -2, constant(2, x)), 1)
 
 
-# Complex numbers.
+@slope(asin, ordinary=(-1, 1))
+def _over_cosine(upstream: Tensor, x: Tensor) -> Tensor:
+    cosine = sqrt((constant(1, x) - x) * (x + 1))
+    return where_above(cosine, 0, upstream / cosine)
 
 
-@variant(acos, when=is_complex)
-def _complex_acos(z: Tensor, *, call: Call) -> Tensor:
-    return off_branch_points(prims.acos, z, (-1, 1), call)
+@slope(acos, ordinary=(-1, 1))
+def _acos_slope(upstream: Tensor, x: Tensor) -> Tensor:
+    return _over_cosine(-upstream, x)
 
 
-@variant(asin, when=is_complex)
-def _complex_asin(z: Tensor, *, call: Call) -> Tensor:
-    return off_branch_points(prims.asin, z, (-1, 1), call)
+@slope(acosh, ordinary=(1, 1e12))
+def _acosh_slope(upstream: Tensor, x: Tensor) -> Tensor:
+    divisor = sqrt(x + 1) * sqrt(x - 1)
+    return where_above(divisor, 0, upstream / divisor)
 
 
-@variant(acosh, when=is_complex)
-def _complex_acosh(z: Tensor, *, call: Call) -> Tensor:
-    return off_branch_points(prims.acosh, z, (-1, 1), call)
+has_branch_points(acos, prims.acos, -1, 1)
+has_branch_points(asin, prims.asin, -1, 1)
+has_branch_points(acosh, prims.acosh, -1, 1)

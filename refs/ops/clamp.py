@@ -45,8 +45,8 @@ def clamp(
     input: Tensor, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None
 ) -> Tensor:
     """`clamp_max(clamp_min(input, min), max)`, so `max` wins where the bounds cross."""
-    raised = input if min is None else clamp_min(input, min)
-    return raised if max is None else clamp_max(raised, max)
+    raised = input if min is None else clamp_min.definition(input, min)
+    return raised if max is None else clamp_max.definition(raised, max)
 
 
 @elementwise(
@@ -124,7 +124,7 @@ def _hardtanh_of_a_half_type(x: Tensor, min_val: float, max_val: float, *, call:
     """aten's backward compares in float32, where a limit that was rounded inward is inside."""
     wide = cast(x, torch.float32)
     inside = all_of(wide > scalar_like(min_val, wide), wide < scalar_like(max_val, wide))
-    return where(inside, x, hardtanh(x, min_val, max_val, call=call))
+    return where(inside, x, hardtanh.definition(x, min_val, max_val, call=call))
 
 
 # How aten reads the bounds.

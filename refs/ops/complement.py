@@ -22,11 +22,11 @@ def log1mexp(input: Tensor) -> Tensor:
     near, far = where(likely, input, -1), where(likely, -1, input)
     # Unlike a negation, this difference is +0 for either zero.
     distance = constant(0, near) - near
-    result = where(likely, log(distance) + log_of_mean_slope(near), log1p(-exp(far)))
+    result = where(likely, log(distance) + _log_of_mean_slope(near), log1p(-exp(far)))
     return result * where(input > 0, math.nan, constant(1, input))
 
 
-def log_of_mean_slope(x: Tensor) -> Tensor:
+def _log_of_mean_slope(x: Tensor) -> Tensor:
     """`log(expm1(x) / x)` for `abs(x) <= log(2)`. Compilers are apt to cancel in `expm1`."""
     square, total = x * x, constant(0, x)
     for coefficient in reversed(_SERIES if x.dtype == torch.float64 else _SERIES[:4]):

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..core import TensorOrNumber, elementwise
-from ..prims import all_of, any_of, frozen, log, log1p, where
 from .overflow import magnified
+from ..core import Op, TensorOrNumber, elementwise, slope
+from ..prims import all_of, any_of, constant, frozen, log, log1p, where
+from .guarding import larger, where_above
 
 
 @elementwise(aten=("xlogy", "special_xlogy"), integers_to_float=True, inplace=True)
@@ -24,7 +25,7 @@ def xlogy(input: TensorOrNumber, other: TensorOrNumber) -> Tensor:
 @elementwise(aten="special_xlog1py", integers_to_float=True)
 def xlog1py(input: TensorOrNumber, other: TensorOrNumber) -> Tensor:
     """`input * log1p(other)`, with the edges of `xlogy`."""
-    return _times_log(input, other, careful_log1p, pole=-1)
+    return _times_log(input, other, _careful_log1p, pole=-1)
 
 
 @elementwise(aten="special_entr", integers_to_float=True)
@@ -52,9 +53,32 @@ def _not_finite(x: Tensor, y: Tensor, pole: int) -> Tensor:
     return magnified(where(y == inf, x, -x)) + of_y + where(y < pole, nan, prims.constant(0, x))
 
 
-def careful_log1p(y: Tensor) -> Tensor:
+def _careful_log1p(y: Tensor) -> Tensor:
     """aten's vectorized `log1p` is inexact for subnormals, which a large factor would expose."""
     subnormal = all_of(y != 0, prims.abs(y) < torch.finfo(y.dtype).smallest_normal)
     # Selecting y itself there would lose the second derivative.
     logarithm = log1p(y)
     return logarithm - frozen(where(subnormal, logarithm - y, 0))
+
+
+def _state_slope(op: Op[...], logarithm: Callable[[Tensor], Tensor], pole: int) -> None:
+    def value(x: Tensor, y: Tensor) -> Tensor:
+        return where_above(larger(prims.abs(x), -prims.abs(y)), 0, x * logarithm(y))
+
+    @slope(op, value=value, ordinary=(1e-6, 1e6))
+    def gradients(upstream: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        # This is 0 just where x is 0 and the logarithm is not finite.
+        counts = prims.abs(x) + where_above(-y, -inf, where_above(y, pole, constant(1, y)))
+        # As in torch, an upstream of 0 beats an infinite logarithm.
+        by_x = where_above(prims.abs(upstream), 0, upstream * logarithm(y))
+        by_y = where_above(-y, -inf, upstream * x / (y - pole if pole else y))
+        return where_above(counts, 0, by_x), where_above(counts, 0, by_y)
+
+
+_state_slope(xlogy, log, pole=0)
+_state_slope(xlog1py, _careful_log1p, pole=-1)
+
+
+@slope(entr, ordinary=(1e-12, 1e12))
+def _entr_slope(upstream: Tensor, x: Tensor) -> Tensor:
+    return where_above(x, 0, upstream * (-log(x) - 1))

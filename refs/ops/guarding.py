@@ -1,4 +1,4 @@
-"""What the ops share whose value is aten's kernel, and whose derivatives are our own."""
+"""Helpers for giving an op other derivatives than autograd would find, and for stating slopes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..core import Call, elementwise
-from ..core.promotion import COMPLEX, FLOATS
-from ..prims import any_of, floor, frozen, isinf, isnan, where
+from ..core import Call, Op, elementwise, variant
+from ..core.promotion import COMPLEX, FLOATS, scalar_like
+from ..prims import any_of, floor, frozen, isinf, isnan, lowerable, where
 
 unary = partial(
     elementwise, guards_kernel=True, dtypes=FLOATS + COMPLEX, integers_to_float=True, inplace=True
@@ -22,9 +22,28 @@ def step(x: Tensor) -> Tensor:
     return -(frozen(x) - x)
 
 
+@lowerable
 def differentiated_as(value: Tensor, formula: Tensor) -> Tensor:
     """`value`, with the derivatives of a finite `formula` that equals it up to a constant."""
     return frozen(value) + step(formula)
+
+
+@lowerable
+def decay(x: Tensor) -> Tensor:
+    """`exp(x)` for `x <= 0`."""
+    return prims.exp(x)
+
+
+@lowerable
+def where_above(x: Tensor, limit: float, chosen: Tensor) -> Tensor:
+    """0 where `x <= limit`, and `chosen` elsewhere. In a slope it is far cheaper than `where`."""
+    return where(x <= scalar_like(limit, x), 0, chosen)
+
+
+@lowerable
+def larger(a: Tensor, b: Tensor) -> Tensor:
+    """NaN if either is."""
+    return where(any_of(a > b, isnan(a)), a, b)
 
 
 def larger_size(x: Tensor, y: Tensor) -> Tensor:
@@ -44,12 +63,13 @@ def is_complex(call: Call) -> bool:
     return call.dtype.is_complex
 
 
-def off_branch_points(
-    kernel: Callable[[Tensor], Tensor], z: Tensor, points: tuple[int, ...], call: Call
-) -> Tensor:
-    """A complex `kernel`, with a gradient of 0 at these points and at infinity."""
-    flat = any_of(isinf(z), *(z == point for point in points))
-    # `floor` has no slope, and keeps the signs that choose a side of the branch cut.
-    limit = frozen(kernel(prims.from_parts(floor(prims.parts(z)))))
-    result = where(flat, limit, kernel(where(flat, 2j, z)))
-    return where(isnan(z), nan, result) if call.semantics.complex_edges == "stated" else result
+def has_branch_points(op: Op[...], kernel: Callable[[Tensor], Tensor], *points: int) -> None:
+    """A complex `op` is `kernel`, with a gradient of 0 at these points and at infinity."""
+
+    @variant(op, when=is_complex)
+    def off_them(z: Tensor, *, call: Call) -> Tensor:
+        flat = any_of(isinf(z), *(z == point for point in points))
+        # `floor` has no slope, and keeps the signs that choose a side of the branch cut.
+        limit = frozen(kernel(prims.from_parts(floor(prims.parts(z)))))
+        result = where(flat, limit, kernel(where(flat, 2j, z)))
+        return where(isnan(z), nan, result) if call.semantics.complex_edges == "stated" else result

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..core import Call, Dims, elementwise, rowwise, variant
+from ..core import Call, Dims, elementwise, rowwise, slope, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isinf, isnan, log, log1p, where
+from .guarding import decay, larger, where_above
 from .overflow import shows_overflow, with_nan_slope
 from .shifting import row_maximum, shift_by_maximum
 
@@ -49,7 +50,7 @@ def logsumexp(input: Tensor, dim: Dims) -> Tensor:
 @elementwise(aten="logaddexp", dtypes=FLOATS + COMPLEX)
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """`log(exp(input) + exp(other))`, with the edges of `logsumexp`."""
-    return _add_in_log_space(input, other, lambda gap: _log1p(exp(gap)))
+    return _add_in_log_space(input, other, lambda gap: _log1p(decay(gap)))
 
 
 @elementwise(aten="logaddexp2")
@@ -69,6 +70,7 @@ def _add_in_log_space(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tenso
     return where(infinite, limit, high + correction(where(infinite, 0, gap)))
 
 
+@prims.lowerable
 def exp2(x: Tensor) -> Tensor:
     """`2**x` for `x <= 0`. `exp(x * log(2))` would magnify the product's rounding by `abs(x)`."""
     x = where(x < -2000, -2000, x)
@@ -78,14 +80,41 @@ def exp2(x: Tensor) -> Tensor:
 
 @variant(logsumexp, when=shows_overflow)
 def _logsumexp_showing_overflow(x: Tensor, dims: list[int]) -> Tensor:
-    return logsumexp(with_nan_slope(x, x == inf), dims)
+    return logsumexp.definition(with_nan_slope(x, x == inf), dims)
 
 
 @variant(logaddexp, logaddexp2, when=shows_overflow)
 def _logaddexp_showing_overflow(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
     both = all_of(a == inf, b == inf)
     add = logaddexp if call.name == logaddexp.name else logaddexp2
-    return add(with_nan_slope(a, both), with_nan_slope(b, both))
+    return add.definition(with_nan_slope(a, both), with_nan_slope(b, both))
+
+
+def _shares(
+    upstream: Tensor, a: Tensor, b: Tensor, power: Callable[[Tensor], Tensor], call: Call
+) -> list[Tensor]:
+    """The larger operand weighs 1, and the smaller one `power` of the gap."""
+    high, one = larger(a, b), prims.constant(1, a)
+    gap = where_above(high, -inf, a - b if shows_overflow(call) else where(a == b, 0, a - b))
+    tail = power(-prims.abs(gap))
+    share = where_above(high, -inf, upstream / (tail + 1))
+    return [share * larger(tail, where_above(lead, 0, one)) for lead in (gap, -gap)]
+
+
+def _sum_in_base_2(a: Tensor, b: Tensor) -> Tensor:
+    """aten multiplies by a rounded `1 / log(2)`, so that two equal terms do not add exactly 1."""
+    high = larger(a, b)
+    return high + log1p(exp2(where_above(-prims.abs(high), -inf, -prims.abs(a - b)))) / _LN2
+
+
+@slope(logaddexp, ordinary=(-8, 8))
+def _logaddexp_slope(upstream: Tensor, a: Tensor, b: Tensor, *, call: Call) -> list[Tensor]:
+    return _shares(upstream, a, b, decay, call)
+
+
+@slope(logaddexp2, value=_sum_in_base_2, ordinary=(-8, 8))
+def _logaddexp2_slope(upstream: Tensor, a: Tensor, b: Tensor, *, call: Call) -> list[Tensor]:
+    return _shares(upstream, a, b, exp2, call)
 
 
 # Complex numbers.

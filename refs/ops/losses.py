@@ -104,7 +104,7 @@ def _with_atens_nan(
         term = (-target + 1) * x - logsigmoid(x) * multiple
         return term if weight is None else term * weight
 
-    ours = binary_cross_entropy_with_logits(input, target, weight, pos_weight)
+    ours = binary_cross_entropy_with_logits.definition(input, target, weight, pos_weight)
     # A NaN that is added leaves the gradient, which is finite in aten too.
     ours = ours + where(all_of(isinf(input), isnan(atens(input))), nan, prims.constant(0, ours))
     unbounded = any_of(*map(isinf, (x for x in (target, weight, pos_weight) if x is not None)))

@@ -5,11 +5,11 @@ from torch import Tensor
 from .. import prims
 from ..core import Call, elementwise, variant
 from ..prims import all_of, any_of, floor, frozen, isfinite, isinf, isnan, where
-from .guarding import is_complex, larger_size, off_branch_points, step, unary, unit_for
+from .guarding import has_branch_points, larger_size, step, unary, unit_for
 from .overflow import shows_overflow, with_nan_slope
 
 
-@unary(aten="sqrt")
+@unary(aten="sqrt", saves_result=True)
 def sqrt(input: Tensor) -> Tensor:
     """The square root. Its slope at 0 is infinite, so the gradient there is 0."""
     zero = input == 0
@@ -58,9 +58,7 @@ def _infinite_length(x: Tensor, y: Tensor, call: Call) -> Tensor:
 @variant(hypot, when=lambda call: call.semantics.hidden_nan == "aten")
 def _infinity_hides_a_nan(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
     sides = where(all_of(isnan(x), isinf(y)), 0, x), where(all_of(isnan(y), isinf(x)), 0, y)
-    return hypot(*sides, call=call)
+    return hypot.definition(*sides, call=call)
 
 
-@variant(sqrt, when=is_complex)
-def _complex_sqrt(z: Tensor, *, call: Call) -> Tensor:
-    return off_branch_points(prims.sqrt, z, (0,), call)
+has_branch_points(sqrt, prims.sqrt, 0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import prims
 from ..compat.dtensors import on_whole_rows
 from ..compat.tracing import is_symbolic, known
-from ..core import Call, quirk, rowwise, variant
+from ..core import rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
 from .overflow import shows_overflow, with_nan_slope
@@ -18,7 +18,12 @@ _LONGEST_ROW = 2**36
 """Where unrolling stops for a symbolic length with no upper bound. Such a row has 256 GiB."""
 
 
-@rowwise(aten=("logcumsumexp", "_logcumsumexp"), dtypes=FLOATS + COMPLEX, conventions=("overflow",))
+@rowwise(
+    aten=("logcumsumexp", "_logcumsumexp"),
+    dtypes=FLOATS + COMPLEX,
+    conventions=("overflow",),
+    exact_out_dtype=True,
+)
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """The `logsumexp` of each prefix along `dim`, with its edges, in O(n log n)."""
     if input.ndim == 0:
@@ -113,9 +118,4 @@ def _windings(x: Tensor, principal: Tensor, level: Tensor, dim: int) -> Tensor:
 
 @variant(logcumsumexp, when=shows_overflow)
 def _showing_overflow(x: Tensor, dim: int) -> Tensor:
-    return logcumsumexp(with_nan_slope(x, x == math.inf), dim)
-
-
-@quirk(logcumsumexp)
-def _out_has_the_inputs_dtype(call: Call) -> None:
-    call.exact_out_dtype = True
+    return logcumsumexp.definition(with_nan_slope(x, x == math.inf), dim)

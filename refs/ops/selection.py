@@ -48,7 +48,11 @@ def relu(input: Tensor) -> Tensor:
 
 
 @elementwise(
-    aten="nan_to_num", dtypes=_ORDERED + WIDE_UNSIGNED + COMPLEX, selects=True, inplace=True
+    aten="nan_to_num",
+    dtypes=_ORDERED + WIDE_UNSIGNED + COMPLEX,
+    selects=True,
+    inplace=True,
+    exact_out_dtype=True,
 )
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
@@ -72,7 +76,7 @@ def nan_to_num(
 def _part_by_part(input: Tensor, *replacements: float | None) -> Tensor:
     if not input.is_complex():
         return input.clone()
-    return prims.from_parts(nan_to_num(prims.parts(input), *replacements))
+    return prims.from_parts(nan_to_num.definition(prims.parts(input), *replacements))
 
 
 @quirk(maximum, minimum)
@@ -84,7 +88,6 @@ def _needs_an_order(call: Call) -> None:
 
 @quirk(nan_to_num)
 def _replacements_are_real(call: Call) -> None:
-    call.exact_out_dtype = True
     for name in ("nan", "posinf", "neginf"):
         if call.arguments[name] is not None:
             call.arguments[name] = as_real_number(call.name, call.arguments[name])

@@ -1,5 +1,6 @@
 """softmax and log_softmax."""
 
+from functools import partial
 from math import inf, nan
 
 from torch import Tensor
@@ -12,10 +13,16 @@ from ..prims import all_of, isinf, isnan, log1p, none_of, where
 from ..semantics import Semantics
 from .shifting import Shifted, row_maximum, shift_by_maximum
 
-_RULES = ("masked_row", "overflow")
+_of_weights = partial(
+    rowwise,
+    autocasts=True,
+    takes_dtype=True,
+    exact_out_dtype=True,
+    conventions=("masked_row", "overflow"),
+)
 
 
-@rowwise(aten=("softmax", "special_softmax"), autocasts=True, takes_dtype=True, conventions=_RULES)
+@_of_weights(aten=("softmax", "special_softmax"), saves_result=True)
 def softmax(input: Tensor, dim: int, *, call: Call) -> Tensor:
     """`exp(input) / sum(exp(input))` over `dim`.
 
@@ -26,12 +33,7 @@ def softmax(input: Tensor, dim: int, *, call: Call) -> Tensor:
     return _in_masked_rows(0, weights, maximum, row, call.semantics)
 
 
-@rowwise(
-    aten=("log_softmax", "special_log_softmax"),
-    autocasts=True,
-    takes_dtype=True,
-    conventions=_RULES,
-)
+@_of_weights(aten=("log_softmax", "special_log_softmax"))
 def log_softmax(input: Tensor, dim: int, *, call: Call) -> Tensor:
     """`log(softmax(input))` over `dim`, accurate at any offset and for a weight close to 1."""
     x, maximum, row = _shifted(input, dim, call.semantics)
@@ -71,7 +73,6 @@ def _in_masked_rows(
 
 @quirk(softmax, log_softmax)
 def _empty_inputs_need_no_kernel(call: Call) -> None:
-    call.exact_out_dtype = True
     if call.dtype not in FLOATS and known(call.arguments["input"].numel() == 0):
         call.dtypes = [call.dtype]
 

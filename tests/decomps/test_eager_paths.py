@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import first_call, inf, of_tensors
+from support import first_call, has_fast_path, inf, of_tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dev import fuzz
 from primrefs import decomps, refs
-from primrefs.decomps.kernels import small
-from primrefs.decomps.kernels import steps_eager as steps
-from primrefs.decomps.kernels import untraced as route
+from primrefs.decomps.eager import closed_forms
+from primrefs.decomps.kernels import eager_math, reading
+from primrefs.decomps.kernels.interface import path_of
 from primrefs.opinfos.ops import SPECS
 from primrefs.refs.registry import OPS
 from primrefs.tools import check
@@ -23,7 +23,7 @@ from primrefs.tools.checking.reports.text import render
 from primrefs.tools.checking.targets.eager import Use
 from primrefs.tools.checking.targets.stacking import stacking_key
 
-WITH_A_PATH = [spec for spec in SPECS.values() if "eager" in OPS[spec.name].fast_paths]
+WITH_A_PATH = [spec for spec in SPECS.values() if has_fast_path(spec.name)]
 each_with_a_path = pytest.mark.parametrize("spec", WITH_A_PATH, ids=lambda spec: spec.name)
 each_torch_op = pytest.mark.parametrize(
     "spec", [s for s in WITH_A_PATH if s.torch_op], ids=lambda spec: spec.name
@@ -33,9 +33,9 @@ each_torch_op = pytest.mark.parametrize(
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Samples take the branches of large tensors, in slabs of a few elements."""
-    monkeypatch.setattr(small, "SMALL", 0)
-    monkeypatch.setattr(steps, "SHORT", 0)
-    monkeypatch.setattr(steps, "SLAB", 8)
+    monkeypatch.setattr(reading, "SMALL", 0)
+    monkeypatch.setattr(eager_math, "SHORT", 0)
+    monkeypatch.setattr(eager_math, "SLAB", 8)
 
 
 class OneByOne(Use):
@@ -196,7 +196,10 @@ def test_no_more_is_saved_than_the_operands_and_the_result(spec, dtype, as_if_la
 def test_off_cpu_no_value_is_read(spec, dtype):
     """Meta and fake tensors raise if asked for a value. A CPU build cannot fake every CUDA op."""
     call, operands, _ = tracked_call(spec, spec.op, dtype)
-    with mock.patch.object(route, "attempt", side_effect=route.attempt) as attempt, decomps.use():
+    with (
+        mock.patch.object(closed_forms, "attempt", side_effect=closed_forms.attempt) as attempt,
+        decomps.use(),
+    ):
         leaves = [x.detach().to("meta").requires_grad_(x.requires_grad) for x in operands]
         result = call(*leaves)
         result.backward(torch.ones_like(result))
@@ -210,13 +213,13 @@ def test_off_cpu_no_value_is_read(spec, dtype):
             else x
             for x in args
         ]
-        solved = op.fast_paths["eager"].function(semantics, *args)
+        result = path_of(op).eager(semantics, *args)
         declines = ("log1mexp", "kl_div", "binary_cross_entropy_with_logits")
         if spec.name in declines or (spec.name, device) == ("logcumsumexp", "meta"):
-            assert solved is None
+            assert result is None
             return
-        operands = [] if solved.stand_in else [x for x in args if torch.is_tensor(x)]
-        gradient = solved.backward(solved.value, *operands, *solved.kept)[0]
+        operands = [] if result.stand_in else [x for x in args if torch.is_tensor(x)]
+        gradient = result.backward(result.value, *operands, *result.kept)[0]
     assert (gradient.device.type, gradient.shape) == (device, args[0].shape)
 
 
@@ -286,8 +289,8 @@ def test_a_zero_keeps_its_sign_in_atens_vector_loops():
 
 def test_a_call_that_aten_answers_is_passed_on_untouched():
     x, ids = torch.rand(5000), torch.arange(5000)
-    no_call = mock.patch.object(route.Call, "promote", None)
-    with no_call, mock.patch.object(route, "without_grad", None), decomps.use():
+    no_call = mock.patch.object(closed_forms.Call, "promote", None)
+    with no_call, mock.patch.object(closed_forms, "without_grad", None), decomps.use():
         assert math.isfinite(x.sqrt().pow_(2).clamp_(0, 1).nan_to_num().relu().sum())
         assert torch.maximum(ids.clamp(min=1) ** 2, ids).min() == 1
 

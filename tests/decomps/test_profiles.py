@@ -184,7 +184,7 @@ def test_comparisons_are_masked_where_no_mirror_can_be_trusted():
     habits = {aten.gt: HABITS[aten.gt], aten.lt: lambda a, b: ~(a >= b)}
     x = torch.tensor([nan, -1, 1])
     for compare in (operator.lt, operator.gt):
-        with Fitted.to(Profile(untrusted=["lt", "gt"])).taken():
+        with Fitted.to(Profile(untrusted=["lt", "gt"])).active():
             got = with_habits(compare, habits)(x, 0)
         assert torch.equal(got, compare(x, 0))
 

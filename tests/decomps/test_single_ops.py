@@ -5,11 +5,10 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, each_spec, inf, nan, of_tensors
+from support import assert_same, each_spec, has_fast_path, inf, nan, of_tensors
 
 from primrefs import decomps, refs
 from primrefs.opinfos.ops import SPECS
-from primrefs.refs.registry import OPS
 
 
 def compiled(function, semantics, **settings):
@@ -83,7 +82,7 @@ def test_a_result_with_no_nan_never_trips_anomaly_mode(spec):
 
 
 @pytest.mark.parametrize("route", ["use", pytest.param("compiled", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", [n for n, s in SPECS.items() if s.torch_op and OPS[n].fast_paths])
+@pytest.mark.parametrize("name", [n for n, s in SPECS.items() if s.torch_op and has_fast_path(n)])
 def test_an_infinite_upstream_gives_inf_where_torch_does(route, name):
     """A fast path promises this, and a definition does not."""
     _, (args, _) = next(SPECS[name].calls("cpu", torch.float32))

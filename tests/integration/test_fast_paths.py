@@ -19,7 +19,7 @@ from edge_program import (
 from torch._inductor.utils import run_and_get_code
 
 from primrefs import decomps, refs
-from primrefs.decomps.compiled.tuning import InductorSteps
+from primrefs.decomps.compiled.inductor_tuning import InductorTuning
 from primrefs.opinfos.oracles.expected import ulp
 
 
@@ -41,7 +41,7 @@ def worst_ulp(got, exact, size=None):
 def test_the_written_out_exponential():
     x = torch.cat([torch.linspace(-112, 0, 400_000), -torch.logspace(-12, 0, 100_000)])
     x = torch.cat([x, torch.tensor([-math.inf, -1e30, 0, math.nan])])
-    steps = InductorSteps(torch.float32, x.device)
+    steps = InductorTuning(torch.float32, x.device)
     # A kernel that reads a half type takes two vectors of float32 at a time.
     results = on_inductor(lambda x, y: (steps.exp(x), steps.exp(y.float())))(x, x[1:].bfloat16())
     for result, given in zip(results, (x, x[1:].bfloat16()), strict=True):
@@ -51,7 +51,7 @@ def test_the_written_out_exponential():
 
 def test_the_exponential_for_half_types():
     x = torch.linspace(-87, 0, 400_000)
-    exp = on_inductor(lambda x: InductorSteps(torch.float16, x.device).exp(x, may_cancel=False))
+    exp = on_inductor(lambda x: InductorTuning(torch.float16, x.device).exp(x, may_cancel=False))
     got = exp(torch.cat([x, torch.tensor([-math.inf, -1e30, 0, math.nan])]))
     assert_same(got[-4:], torch.tensor([0, 0, 1, math.nan]))
     assert (got[:-4] / x.double().exp() - 1).abs().max() <= 2**-11 / 50

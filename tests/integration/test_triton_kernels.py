@@ -9,8 +9,7 @@ import pytest
 import torch
 from support import each_spec, first_call, of_tensors
 
-from primrefs.decomps.compiled.tuning import InductorSteps
-from primrefs.refs.registry import OPS
+from primrefs.decomps.compiled.inductor_tuning import InductorTuning
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="no CUDA build of torch")
@@ -26,9 +25,8 @@ def kernels(monkeypatch):
     def compile_instead(kernel, *args, **kwargs):
         launched.append(kernel._precompile_config(kernel.configs[0]).kernel)
 
-    # The backend has to take its branches for a GPU. This fast path is for the CPU alone.
-    monkeypatch.setattr(InductorSteps, "_on_cpu", False)
-    monkeypatch.delitem(OPS["vector_norm"].fast_paths, "inductor")
+    # The backend has to take its branches for a GPU.
+    monkeypatch.setattr(InductorTuning, "on_cpu", False)
     monkeypatch.setattr(hints.DeviceProperties, "create", lambda device: h100)
     monkeypatch.setattr(triton_heuristics.CachingAutotuner, "precompile", lambda *a, **k: None)
     monkeypatch.setattr(triton_heuristics.CachingAutotuner, "run", compile_instead)

@@ -9,7 +9,7 @@ import torch
 from support import inf
 
 from primrefs import refs
-from primrefs.decomps.kernels.traced import Compiled
+from primrefs.decomps.compiled.traced_paths import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.expected import VALUE, Expected
 from primrefs.opinfos.oracles.multiprecision import Rounded
@@ -178,7 +178,7 @@ def test_a_float64_answer_is_scaled_without_a_rounding():
 def test_a_closed_form_passes_a_zero_upstream_at_an_infinite_slope(name, args, dtype, preset):
     args = build_args(args, dtype)
     operands = [x.requires_grad_() for x in args if torch.is_tensor(x)]
-    with Compiled().taken():
+    with Compiled().active():
         result = getattr(refs, name)(*args, semantics=preset)
     for gradient in torch.autograd.grad(result, operands, torch.zeros_like(result)):
         assert gradient.tolist() == [0] * len(result)

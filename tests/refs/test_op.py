@@ -10,13 +10,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dev.pages import stub
 from primrefs import decomps, refs
-from primrefs.decomps.kernels.traced import Compiled, Traced, compiled
+from primrefs.decomps.compiled.traced_paths import Compiled
+from primrefs.decomps.kernels.interface import FastPath, Result, fast_path
 from primrefs.decomps.table.catalog import Overload
 from primrefs.decomps.table.entries import Entry
 from primrefs.decomps.table.tables import table_of
 from primrefs.refs import prims
 from primrefs.refs.core import elementwise, quirk, variant
-from primrefs.refs.core.routes import Route
+from primrefs.refs.core.evaluators import Evaluator
 from primrefs.refs.registry import FUNCTIONS, OPS
 
 aten = torch.ops.aten
@@ -54,15 +55,16 @@ def test_a_quirk_a_variant_and_a_fast_path_each_take_their_calls():
     def whole_factors(call):
         call.arguments["factor"] = round(call.arguments["factor"])
 
-    @compiled(scaled, accepts=lambda call: call.arguments["factor"] == 3)
-    def marked(steps, call, x, factor):
-        return Traced(x + 100, lambda upstream, x: [upstream * 7])
+    @fast_path(scaled)
+    class Marked(FastPath):
+        def traced(self, tuning, call, x, factor):
+            return Result(x + 100, lambda upstream, x: [upstream * 7]) if factor == 3 else None
 
     function, in_place = scaled.functions
     x = leaf([1.0])
     assert [function(x, 3.2).item(), function(x.double()).item()] == [3, -1]
     assert in_place(torch.ones(1)).item() == 2
-    with Compiled().taken():
+    with Compiled().active():
         assert [function(x, 3).item(), function(x, 4).item()] == [101, 4]
         assert torch.autograd.grad(function(x, 3), x)[0].item() == 7
     assert "scaled" not in OPS
@@ -74,7 +76,7 @@ def test_an_entry_may_call_the_primitive_that_it_replaces():
         return prims.sqrt(prims.where(input < 0, 0, input))
 
     entry = Entry("sqrt", ("sqrt",), guarded.kernel, guarded, None)
-    table = table_of([Overload(aten.sqrt.default, None, None, entry)], refs.ATEN, Route())
+    table = table_of([Overload(aten.sqrt.default, None, None, entry)], refs.ATEN, Evaluator())
     graph = make_fx(lambda x: x.sqrt(), table)(torch.ones(2))
     assert [node.target for node in graph.graph.nodes].count(aten.sqrt.default) == 1
     assert_same(graph(torch.tensor([-1.0, 4.0])), [0, 2])

@@ -10,7 +10,7 @@ from support import inf
 
 from dev import fuzz
 from primrefs import refs
-from primrefs.decomps.kernels.traced import Compiled
+from primrefs.decomps.compiled.traced_paths import Compiled
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.spec import build_args
@@ -26,13 +26,10 @@ def test_a_share_of_the_cases(capsys):
 def test_the_fast_paths_pass_the_same_cases(capsys):
     with (
         mock.patch.object(Compiled, "run", autospec=True, side_effect=Compiled.run) as run,
-        Compiled().taken(),
+        Compiled().active(),
     ):
         assert fuzz.main(["--cases", "1050"]) == 0, capsys.readouterr().out
-    paths = {
-        op.fast_paths["compiled"].function for op in OPS.values() if "compiled" in op.fast_paths
-    }
-    assert {call.args[1] for call in run.call_args_list} == paths
+    assert {call.args[1] for call in run.call_args_list} == set(OPS.values())
 
 
 def test_a_case_depends_on_its_seed_and_number_alone():

@@ -14,7 +14,7 @@ from ... import refs
 from ...decomps.table.lowering import LOWERINGS
 from ...opinfos.ops import SPECS
 from ...opinfos.spec import OpSpec
-from ...refs.core.routes import Route
+from ...refs.core.evaluators import Evaluator
 from ..checking.answers import edge_requests, show_gradients, show_value
 from ..checking.evaluation import Depth, evaluate
 from ..checking.reports.text import columns
@@ -47,7 +47,7 @@ def traced_graph(spec: OpSpec, semantics: refs.Semantics = refs.STABLE) -> str:
         return spec.op(*xs, *call.args[len(xs) :], **call.kwargs, semantics=semantics)
 
     # An entry runs below autograd, which needs no copy of a view.
-    with Route(LOWERINGS).taken(), torch.inference_mode():
+    with Evaluator(LOWERINGS).active(), torch.inference_mode():
         graph = make_fx(definition)([x.clone() for x in tensors]).graph
     graph.eliminate_dead_code()
     inputs = [node for node in graph.nodes if node.op == "placeholder"]

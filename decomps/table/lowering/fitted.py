@@ -1,30 +1,27 @@
-"""The route that suits a `Profile`."""
+"""The evaluator that suits a `Profile`."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor
 
 from ....refs.compat.tracing import known
-from ....refs.core import Call
+from ....refs.core import Call, Op
+from ....refs.core.evaluators import Evaluator
 from ....refs.core.promotion import FLOATS
-from ....refs.core.routes import Route
 from ...compat.graphs import is_wrapper_subclass
-from ...kernels.steps import Steps
+from ...kernels.interface import path_of
+from ...kernels.plain_power import lowered_pow
+from ...kernels.tuning import Tuning
 from ..profile import Profile
-from .plain_power import lowered_pow
 from .stand_ins import Mend, Mending, log1p_by_log, mends_for, unfolded_sub
 
 
-class _WithoutFloat64(Steps):
-    has_float64 = False
-
-
 @dataclass(frozen=True, kw_only=True)
-class Fitted(Route):
+class Fitted(Evaluator):
     profile: Profile
     mends: Mapping[str, Mend]
 
@@ -38,25 +35,22 @@ class Fitted(Route):
         power = functools.partial(lowered_pow, has_float64=profile.float64)
         return cls({"pow": power}, profile=profile, mends=mends)
 
-    @property
-    def kinds(self) -> Sequence[str]:
+    def run(self, op: Op[...], call: Call, *args: Any) -> Tensor:
         """A fast path's value leaves out the guards that only a gradient needs."""
-        return () if self.profile.gradients else Steps.kinds
-
-    def run(
-        self, path: Callable[..., Any], definition: Callable[..., Tensor], call: Call, *args: Any
-    ) -> Tensor:
-        operands = [x for x in args if isinstance(x, Tensor)]
-        if call.dtype not in FLOATS or any(map(is_wrapper_subclass, operands)):
-            return definition(*args)
-        steps = Steps if self.profile.float64 else _WithoutFloat64
-        value: Tensor = path(steps(call.dtype, operands[0].device), call, *args)[0]
+        operands, result = [x for x in args if isinstance(x, Tensor)], None
+        is_plain = call.dtype in FLOATS and not any(map(is_wrapper_subclass, operands))
+        if is_plain and not self.profile.gradients:
+            tuning = Tuning(call.dtype, operands[0].device, self.profile.float64)
+            result = path_of(op).traced(tuning, call, *args)
+        if result is None:
+            return op.define(call, *args)
+        value = result.value
         # ExecuTorch aborts in a reduction over no rows, and OpenVINO drops an unused input.
         if "dim" in call.arguments and known(value.numel() == 0):
             return operands[0].view(value.shape).clone()
         return value
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        with super().taken(), Mending(self.mends):
+    def active(self) -> Iterator[None]:
+        with super().active(), Mending(self.mends):
             yield

@@ -25,7 +25,7 @@ from ....opinfos.oracles.pointwise import Pointwise
 from ....opinfos.oracles.rowwise import Rowwise
 from ....opinfos.spec import OpSpec
 from ....refs.compat.nodes import Node, is_cheap_to_read
-from ....refs.core.routes import Route
+from ....refs.core.evaluators import Evaluator
 from ....refs.idioms import repairs
 from ....refs.semantics import STABLE
 from ...compat import autograd as internals
@@ -111,7 +111,9 @@ def _counter_for(overload: Overload, op: OpOverload) -> Counter | None:
     if spec is not None and isinstance(spec.oracle, Pointwise | Rowwise):
         return functools.partial(_on_stated_edges, spec)
     if entry.op is not None and not entry.op.aten and op is overload.functional:
-        return functools.partial(_spared_nan, entry.op.name, op, bind(overload, STABLE, Route()))
+        return functools.partial(
+            _spared_nan, entry.op.name, op, bind(overload, STABLE, Evaluator())
+        )
     return None
 
 

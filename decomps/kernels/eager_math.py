@@ -1,4 +1,4 @@
-"""The steps that the eager fast paths share."""
+"""The arithmetic that the eager fast paths share."""
 
 import functools
 import math
@@ -17,34 +17,11 @@ aten = torch.ops.aten
 ZERO_KEEPS_ITS_SIGN = platform.machine().lower() in ("x86_64", "amd64")
 """Whether aten's CPU kernels return an input of -0 that ties with the number 0. GPUs give +0."""
 
+square_root, larger = unhooked(aten.sqrt.default), unhooked(aten.maximum.default)
 _threshold_backward = unhooked(aten.threshold_backward.default)
 _threshold_backward_into = unhooked(aten.threshold_backward.grad_input)
 _elu_backward_into = unhooked(aten.elu_backward.grad_input)
 _nan_to_num_into = unhooked(aten.nan_to_num.out)
-
-# Tests of values. Each is False if it may not look, and if it meets a NaN.
-
-
-def may_read(x: Tensor) -> bool:
-    """Any other device would make the host wait."""
-    return x.is_cpu
-
-
-def surely_finite(x: Tensor) -> bool:
-    return may_read(x) and math.isfinite((x if x.dtype != torch.float16 else x * 0).sum().item())
-
-
-def surely_above(x: Tensor, limit: float) -> bool:
-    # Each of the two reductions is twice as fast as the other in its own dtypes.
-    return may_read(x) and (x.min() if x.dtype in HALVES else x.amin()).item() > limit
-
-
-def surely_between(x: Tensor, low: float, high: float) -> bool:
-    if not may_read(x):
-        return False
-    least, greatest = x.aminmax()
-    return low < least.item() and greatest.item() < high
-
 
 # Arithmetic that stands in for slower kernels.
 
@@ -97,6 +74,16 @@ def rough_exp(x: Tensor, out: Tensor | None = None) -> Tensor:
 def exp_for(dtype: torch.dtype) -> Callable[..., Tensor]:
     """For a sum of exponentials, whose result is rounded to `dtype`."""
     return rough_exp if dtype in HALVES else exp
+
+
+LOWERINGS: dict[str, Callable[..., Tensor]] = {
+    "sqrt": square_root,
+    "where_above": where_above,
+    "larger": larger,
+    "decay": lambda x: larger(exp(x), x),  # The maximum restores a NaN.
+    "exp2": torch.exp2,
+}
+"""For the helpers that a stated slope or value is written in."""
 
 
 # Numbers.

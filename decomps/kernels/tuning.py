@@ -1,6 +1,6 @@
-"""The steps of a fast path that are best done in another way for another compiler."""
+"""The arithmetic of a traced fast path that is best done in another way for another compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,20 +9,27 @@ from torch import Tensor
 
 from ...refs import prims
 from ...refs.core.promotion import HALVES
-from ...refs.ops.logsum import exp2
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The steps in primitives, which every backend has."""
+class Tuning:
+    """In primitives, which every backend has."""
 
     dtype: torch.dtype
     """The dtype that the op's result is rounded to. It says how accurate a step must be."""
     device: torch.device
+    has_float64: bool = True
 
-    kinds: ClassVar[Sequence[str]] = ("compiled",)
-    """The kinds of fast path that this compiler can run, best first."""
-    has_float64: ClassVar[bool] = True
+    is_inductor: ClassVar[bool] = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def lowerings(self) -> dict[str, Callable[..., Tensor]]:
+        """For a value or a slope that is never differentiated. These helpers change no value."""
+        return dict.fromkeys(("differentiated_as", "with_nan_slope"), lambda x, *_: x)
 
     @property
     def backward_reuses_forward(self) -> bool:
@@ -33,13 +40,6 @@ class Steps:
     def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
         """`exp(x)` for `x <= 0`. If it may cancel in a difference, it needs all of its bits."""
         return prims.exp(x)
-
-    def exp2(self, x: Tensor) -> Tensor:
-        """`2**x` for `x <= 0`."""
-        return exp2(x)
-
-    def relu(self, x: Tensor) -> Tensor:
-        return prims.where(x < 0, 0, x)
 
     def stored(self, x: Tensor) -> Tensor:
         """`x`, which is cheaper to keep between two passes over a row than to compute twice."""

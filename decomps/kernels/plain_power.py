@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ....refs import prims
-from ....refs.core.promotion import HALVES
-from ....refs.prims import cast, exp, log, reciprocal, sqrt, where
+from ...refs import prims
+from ...refs.core.promotion import HALVES
+from ...refs.prims import cast, exp, log, reciprocal, sqrt, where
 from .split_power import split_power
 
 # At most three roundings each, so within 2.5 ULP. A partial result overflows or underflows only

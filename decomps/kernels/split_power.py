@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....refs import prims
-from ....refs.prims import exp, floor, log, where
+from ...refs import prims
+from ...refs.prims import exp, floor, log, where
 
 _LN2 = math.log(2)
 

@@ -1,4 +1,4 @@
-"""The steps of a fast path for Inductor, which has more than the primitives."""
+"""The arithmetic of the fast paths for Inductor, which has more than the primitives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,10 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.compat.tracing import is_symbolic, known
 from ...refs.core.promotion import HALVES
-from ...refs.prims import cast
+from ...refs.prims import cast, where
 from ..compat.graphs import realized
-from ..kernels.steps import Steps
-from ..kernels.steps_eager import ZERO_KEEPS_ITS_SIGN
+from ..kernels.tuning import Tuning
 from .exponentials import exp_by_bits
-from .scan_kernels import BY_KERNEL
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -22,32 +20,35 @@ _SHORT_CHAIN = 8
 """The most additions in a row that a float32 sum may take."""
 
 
-class InductorSteps(Steps):
+def _acosh(x: Tensor) -> Tensor:
+    """Inductor's vector kernel overflows in `x * x`, so a huge `x` goes by half its angle."""
+    huge = x > 2.0**60
+    angle = prims.stock(torch.acosh, where(huge, prims.sqrt(x * 0.5), x))
+    return where(huge, angle * 2, angle)
+
+
+class InductorTuning(Tuning):
     """On CPU Inductor's `exp` is a library call for each vector. Saving it pays for our guards."""
 
-    kinds = (BY_KERNEL, "inductor", "compiled")
+    is_inductor = True
 
     @property
-    def _on_cpu(self) -> bool:
-        return self.device.type == "cpu"
+    def lowerings(self) -> dict[str, Callable[..., Tensor]]:
+        return super().lowerings | {"decay": self.exp, "exp2": self._exp2, "acosh": _acosh}
 
     def exp(self, x: Tensor, may_cancel: bool = True) -> Tensor:
         is_coarse = self.dtype in HALVES and not may_cancel
-        is_inline = self._on_cpu and x.dtype == torch.float32
+        is_inline = self.on_cpu and x.dtype == torch.float32
         return exp_by_bits(x, is_coarse) if is_inline else prims.exp(x)
 
-    def exp2(self, x: Tensor) -> Tensor:
+    def _exp2(self, x: Tensor) -> Tensor:
         # A half type does not show the rounding of the product.
-        is_coarse = self._on_cpu and self.dtype in HALVES
+        is_coarse = self.on_cpu and self.dtype in HALVES
         return self.exp(x * math.log(2)) if is_coarse else torch.exp2(x)
-
-    def relu(self, x: Tensor) -> Tensor:
-        is_exact = self._on_cpu and ZERO_KEEPS_ITS_SIGN
-        return prims.stock(torch.relu, x) if is_exact else super().relu(x)
 
     def stored(self, x: Tensor) -> Tensor:
         # torch 2.11 cannot order symbolic strides. There Inductor decides for itself.
-        return realized(x) if self._on_cpu and not any(map(is_symbolic, x.stride())) else x
+        return realized(x) if self.on_cpu and not any(map(is_symbolic, x.stride())) else x
 
     def stored_terms(self, terms: Tensor, dims: Sequence[int]) -> Tensor:
         """Those of strided rows go through memory, which costs more than a half type's `exp`."""
@@ -58,7 +59,7 @@ class InductorSteps(Steps):
         """Reduce a long outer dimension in part. Inductor would walk each column to its end,
         and miss the cache at every step."""
         dim, length = dims[0], x.shape[dims[0]]
-        outer = self._on_cpu and len(dims) == 1 and known(x.stride(dim) >= 64)
+        outer = self.on_cpu and len(dims) == 1 and known(x.stride(dim) >= 64)
         if not (outer and known(length >= 128) and known(length % _SHORT_CHAIN == 0)):
             return x
         return reduce(x.unflatten(dim, (-1, _SHORT_CHAIN)), [dim + 1]).squeeze(dim + 1)
@@ -71,6 +72,6 @@ class InductorSteps(Steps):
         x = self._in_chunks(prims.sum, x, dims)
         lanes = 8 if any(known(x.stride(dim) == 1) for dim in dims) else 1
         short = known(math.prod(x.shape[dim] for dim in dims) <= _SHORT_CHAIN * lanes)
-        if exact or short or not (self._on_cpu and self.dtype == torch.float32):
+        if exact or short or not (self.on_cpu and self.dtype == torch.float32):
             return prims.sum(x, dims)
         return cast(prims.sum(cast(x, torch.float64), dims), x.dtype)
