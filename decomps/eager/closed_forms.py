@@ -128,7 +128,7 @@ class Eager(_Definitions):
         args, path = [*arguments.values()], path_of(op)
         if op.aten:
             stock = functools.partial(prims.stock, getattr(torch.ops.aten, op.aten[0]))
-            if not path.needs_override() or is_atens(path, call.semantics, args):
+            if is_atens(path, call.semantics, args):
                 result: Tensor = stock(*args)
                 return result
             if is_small_and_ordinary(path, args):

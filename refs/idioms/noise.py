@@ -14,8 +14,7 @@ from .. import prims
 from ..compat.tracing import is_symbolic, require, require_all
 from ..core import outputs, promotion
 from ..core.arguments import as_operand, as_real_number, require_dtype, require_tensor, wrap_dim
-from ..core.autocasting import autocast
-from ..core.promotion import FLOATS, widened
+from ..core.promotion import FLOATS, autocast, widened
 from ..ops.shifting import row_maximum
 from ..ops.softmax import softmax
 from ..prims import all_of, cast, frozen, isnan, log, log1p, where

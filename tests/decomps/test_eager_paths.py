@@ -204,7 +204,7 @@ def test_off_cpu_no_value_is_read(spec, dtype):
         result = call(*leaves)
         result.backward(torch.ones_like(result))
     assert leaves[0].grad.is_meta
-    op, semantics, args, _ = attempt.call_args.args
+    op, semantics, args, _ = attempt.call_args_list[0].args
     device = "cuda" if torch.backends.cuda.is_built() else "meta"
     with FakeTensorMode(), torch.no_grad():
         args = [
