@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 
 from ..choices import Choice, choose
 from ..compat.compilers import inductor_option_names, reset_inductor, run_inductor
-from .following import Request
 from ..kernels.scan import define_kernels
+from .following import Request
 from .inductor_tuning import InductorTuning
 from .plan import Plan
 

@@ -79,6 +79,11 @@ _state_slope(xlogy, log, pole=0)
 _state_slope(xlog1py, _careful_log1p, pole=-1)
 
 
-@slope(entr, ordinary=(1e-12, 1e12))
+def _entr_value(x: Tensor) -> Tensor:
+    """For a half type aten rounds twice."""
+    return where_above(x, 0, -(x * log(x))) - where_above(-x, 0, constant(inf, x))
+
+
+@slope(entr, value=_entr_value, ordinary=(1e-12, 1e12))
 def _entr_slope(upstream: Tensor, x: Tensor) -> Tensor:
     return where_above(x, 0, upstream * (-log(x) - 1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import prims
+from ..compat.tracing import is_symbolic
 from ..core import Call, Op, elementwise, variant
 from ..core.promotion import COMPLEX, FLOATS, scalar_like
 from ..prims import any_of, floor, frozen, isinf, isnan, lowerable, where
@@ -37,7 +38,7 @@ def decay(x: Tensor) -> Tensor:
 @lowerable
 def where_above(x: Tensor, limit: float, chosen: Tensor) -> Tensor:
     """0 where `x <= limit`, and `chosen` elsewhere. In a slope it is far cheaper than `where`."""
-    return where(x <= scalar_like(limit, x), 0, chosen)
+    return where(x <= (scalar_like(limit, x) if is_symbolic(limit) else limit), 0, chosen)
 
 
 @lowerable

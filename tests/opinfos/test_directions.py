@@ -175,10 +175,15 @@ def test_a_float64_answer_is_scaled_without_a_rounding():
     ],
     ids=repr,
 )
-def test_a_closed_form_passes_a_zero_upstream_at_an_infinite_slope(name, args, dtype, preset):
+def test_a_closed_form_leaves_a_zero_upstream_at_an_infinite_slope_to_strong_zeros(
+    name, args, dtype, preset
+):
     args = build_args(args, dtype)
     operands = [x.requires_grad_() for x in args if torch.is_tensor(x)]
     with Compiled().active():
         result = getattr(refs, name)(*args, semantics=preset)
-    for gradient in torch.autograd.grad(result, operands, torch.zeros_like(result)):
+    unsettled = torch.autograd.grad(result, operands, torch.zeros_like(result), retain_graph=True)
+    assert any(gradient.isnan().any() for gradient in unsettled)
+    masked = result.where(torch.tensor(False), 0).sum()
+    for gradient in torch.autograd.grad(refs.strong_zeros(masked), operands):
         assert gradient.tolist() == [0] * len(result)
