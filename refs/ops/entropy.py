@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from .overflow import magnified
 from ..core import Op, TensorOrNumber, elementwise, slope
 from ..prims import all_of, any_of, constant, frozen, log, log1p, where
 from .guarding import larger, where_above
+from .overflow import magnified
 
 
 @elementwise(aten=("xlogy", "special_xlogy"), integers_to_float=True, inplace=True)

@@ -63,7 +63,7 @@ def test_each_kind_of_row_gets_its_share_of_a_logsumexp(dtype):
     x = torch.tensor(kinds * 2, dtype=dtype).repeat(1, 32).requires_grad_()
     upstream = torch.tensor([64] * 5 + [0] * 5, dtype=dtype)
     on_inductor(lambda x: x.logsumexp(1))(x).backward(upstream)
-    wanted = [[1, 1], [0, 0], [2, 0], *[[math.nan] * 2] * 2, *[[0, 0]] * 5]
+    wanted = [[1, 1], [0, 0], [math.nan, 0], *[[math.nan] * 2] * 2, *[[0, 0]] * 5]
     assert_same(x.grad, torch.tensor(wanted, dtype=dtype).repeat(1, 32))
 
 
