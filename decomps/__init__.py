@@ -1,6 +1,7 @@
 """The refs as decompositions. Importing this package registers nothing."""
 
 from .compiled.backends import backend
+from .compiled.formulas.rewriting import stabilize
 from .eager.blocks import suspended, use
 from .eager.process import enable
 from .table.profile import Profile
@@ -9,4 +10,4 @@ from .table.registration import register
 # Loading the subpackage binds `table` to it, once. This line comes later, so the function stays.
 from .table.tables import table
 
-__all__ = ["Profile", "backend", "enable", "register", "suspended", "table", "use"]
+__all__ = ["Profile", "backend", "enable", "register", "stabilize", "suspended", "table", "use"]

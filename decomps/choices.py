@@ -18,6 +18,8 @@ class Choice:
     """Whether the user wrote `strong_zeros=True`."""
     exceptions: tuple[tuple[Overload, Semantics], ...] = field(default=(), hash=False)
     """In compiled code that follows nested blocks: the overloads with other semantics."""
+    formulas: bool = False
+    """Whether a backend rewrites hand-written formulas. Not where ops are named."""
 
 
 def choose(
@@ -35,6 +37,7 @@ def choose(
         _selected("all" if ops is None and is_stable else ops, exclude),
         default if strong_zeros is None else strong_zeros,
         by_name=strong_zeros is True,
+        formulas=bool(default),
     )
 
 

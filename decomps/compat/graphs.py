@@ -1,11 +1,15 @@
 """Steering the partitioner and Inductor from inside a trace."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import traceback
+from torch._ops import OpOverload
+from torch.fx import Node, traceback
+from torch.utils._pytree import tree_leaves
 
 from ...refs.compat.missing_api import private_api, uses_private_api
 from ...refs.prims import constant
@@ -76,3 +80,31 @@ def realized(x: Tensor) -> Tensor:
 
     result: Tensor = inductor_prims.force_stride_order(x, x.stride())
     return result
+
+
+@uses_private_api
+def plain_fake(x: Tensor) -> Tensor | None:
+    """A fake tensor like `x`, outside any `torch.func` transform. None unless `x` is dense."""
+    inner = torch.func.debug_unwrap(x)
+    if not isinstance(inner, torch._subclasses.FakeTensor) or x.layout != torch.strided:
+        return None
+    return x if inner is x else inner.new_empty_strided(x.shape, x.stride())
+
+
+@uses_private_api
+def may_alias(node: Node, operand: Node) -> bool:
+    """Whether the result of `node` may share memory with `operand`."""
+
+    def storages(of: Node) -> set[int]:
+        fakes = tree_leaves(of.meta.get("example_value", of.meta.get("val")))
+        fakes = [torch.func.debug_unwrap(x) for x in fakes if isinstance(x, Tensor)]
+        return {x.untyped_storage()._cdata for x in fakes if plain_fake(x) is not None}
+
+    # A program that was saved and loaded has forgotten its storages.
+    is_view = isinstance(node.target, OpOverload) and any(
+        x.alias_info for x in node.target._schema.returns
+    )
+    is_item = node.target is operator.getitem and isinstance(operand.meta.get("val"), (list, tuple))
+    return ((is_view or is_item) and operand is node.args[0]) or bool(
+        storages(node) & storages(operand)
+    )

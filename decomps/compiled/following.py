@@ -64,4 +64,5 @@ def _within(request: Request, *blocks: Choice) -> Choice:
     semantics = (deciding or blocks)[0].semantics
     exceptions = tuple((o, x) for o, x in by_op.items() if x != semantics)
     overloads = tuple(o for o in allowed if o in by_op)
-    return Choice(semantics, overloads, zeros.strong_zeros, zeros.by_name, exceptions)
+    formulas = (deciding or blocks)[0].formulas
+    return Choice(semantics, overloads, zeros.strong_zeros, zeros.by_name, exceptions, formulas)

@@ -27,6 +27,7 @@ from ..table.lowering.fitted import Fitted
 from ..table.profile import Profile
 from ..table.tables import table_of
 from .fingerprint import fingerprint
+from .formulas.rewriting import rewrite_formulas
 from .traced_paths import Compiled
 
 _in_force = ThreadState("primrefs.plan")
@@ -44,6 +45,7 @@ class Plan:
     strong_zeros: bool = False
     profile: Profile | None = None
     exceptions: tuple[tuple[Overload, Semantics], ...] = ()
+    formulas: bool = False
 
     @classmethod
     def of(cls, choice: Choice, tuning: type[Tuning] = Tuning) -> "Plan":
@@ -53,6 +55,7 @@ class Plan:
             tuning,
             bool(choice.strong_zeros),
             exceptions=choice.exceptions,
+            formulas=choice.formulas,
         )
 
     def _semantics_of(self, overload: Overload) -> Semantics:
@@ -89,6 +92,9 @@ class Plan:
     @contextlib.contextmanager
     def tracing(self, graph: GraphModule) -> Iterator[None]:
         """The context for AOTAutograd to trace `graph` in."""
+        if self.formulas:
+            with blocks.holding(None):
+                rewrite_formulas(graph)
         # Autograd must see a primitive whole. The table lowers it afterwards.
         evaluator: Evaluator = Compiled(tuning=self.tuning)
         of_hooks = evaluator
