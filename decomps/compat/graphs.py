@@ -108,3 +108,13 @@ def may_alias(node: Node, operand: Node) -> bool:
     return ((is_view or is_item) and operand is node.args[0]) or bool(
         storages(node) & storages(operand)
     )
+
+
+@contextlib.contextmanager
+def faking(like: Any) -> Iterator[None]:
+    """Ops in here give fake tensors. Without the Python dispatcher, some would fix their sizes."""
+    with private_api():
+        from torch._dispatch.python import enable_python_dispatcher
+
+    with like.fake_mode, enable_python_dispatcher(), torch.no_grad():
+        yield

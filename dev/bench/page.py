@@ -24,6 +24,7 @@ _BLOCKS: dict[str, dict[str, Callable[[Sequence[Row]], str]]] = {
     "steps": {"steps": tables.steps},
     "growth": {"growth": tables.growth},
     "compiled-steps": {"compiled_steps": tables.compiled_steps},
+    "formulas": {"formulas": tables.compiled_steps},
     "backend": {
         "backend": tables.backend,
         "losses": tables.losses,

@@ -19,7 +19,7 @@ from primrefs.tools.checking.source import dtype_name
 from . import contenders, growth
 from .contenders import Contender, Function
 from .profiling import empty_compile_caches, peak_bytes
-from .programs import PROGRAMS, Program
+from .programs import PROGRAMS, Program, contrastive
 from .timing import Timed, interleaved, seconds
 from .trial import Figures, Trial, WrongResult
 from .work import TINY, Task, Work, copies_on, every_task
@@ -164,6 +164,17 @@ def steps(works: Sequence[Work], device: str, compiled: bool = False) -> Iterato
         yield step_row(name, program, [contenders.eager(loss), *rest], device)
 
 
+def formulas(works: Sequence[Work], device: str) -> Iterator[Row]:
+    """What the pass over hand-written formulas costs."""
+    for spelling in ("a bool mask", "float masks"):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with torch.device(device):
+            program = contrastive(spelling)
+        field = [contenders.eager(program.loss), *contenders.compilers(program.loss, ["stable"])]
+        yield step_row(f"contrastive loss with {spelling}", program, field, device)
+
+
 def model(works: Sequence[Work], device: str) -> Iterator[Row]:
     """The loss and gradients of distilgpt2, for 4 sequences of 128 tokens."""
     if importlib.util.find_spec("transformers") is None:
@@ -202,6 +213,7 @@ PARTS: dict[str, Part] = {
     "steps": steps,
     "growth": lambda works, device: growth.rows(device),
     "compiled-steps": functools.partial(steps, compiled=True),
+    "formulas": formulas,
     "backend": backend,
     "headlines": headlines,
     "refs": refs,

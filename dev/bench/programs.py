@@ -150,3 +150,22 @@ def transformer(
 PROGRAMS: dict[str, Callable[[], Program]] = {
     build.__name__: build for build in (chain, vocabulary, quantization, policy, transformer)
 }
+
+
+def contrastive(spelling: str, batch: int = 512, width: int = 128) -> Program:
+    """SimCLR's loss, or its supervised form, as people write them. Each sample has two views."""
+    embeddings = torch.randn(2 * batch, width, requires_grad=True)
+    labels, is_other = torch.arange(2 * batch) % batch, ~torch.eye(2 * batch, dtype=torch.bool)
+    others = is_other.float()
+    positives = (labels[:, None] % 10 == labels % 10) * others
+
+    def loss() -> Tensor:
+        z = F.normalize(embeddings, dim=1)
+        logits = z @ z.T / 0.07
+        if spelling == "float masks":
+            logp = logits - (logits.exp() * others).sum(1, keepdim=True).log()
+            return -((positives * logp).sum(1) / positives.sum(1)).mean()
+        pairs = ((z * z.roll(batch, 0)).sum(1) / 0.07).exp()
+        return -(pairs / (logits.exp() * is_other).sum(1)).log().mean()
+
+    return Program(loss, [embeddings], None)

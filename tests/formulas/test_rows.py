@@ -96,9 +96,13 @@ def test_torch_fails_the_row(name):
 @pytest.mark.parametrize("route", [compiled, stabilized])
 def test_values_and_gradients(route, dtype):
     inputs = operands(dtype)
-    got = with_gradients(route(all_rows, *inputs, dynamic=True), *inputs)
+    function = route(all_rows, *inputs, dynamic=True)
+    got = with_gradients(function, *inputs)
     assert got[0].dtype == dtype
     assert_true(got, exact(), ulp=4)
+    longer = [x.repeat(2) for x in inputs]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_true([x[:2] for x in with_gradients(function, *longer)[:1]], [got[0][:2]])
 
 
 def test_in_core_aten_ops():
@@ -113,9 +117,14 @@ def test_decomposed_afterwards():
 
 
 def test_on_inductor():
-    inputs = operands(torch.float32)
-    function = torch.compile(all_rows, backend="primrefs", options={"semantics": "stable"})
-    assert_true(with_gradients(function, *inputs), exact(), ulp=4)
+    def both(x, safely=False):
+        return ROWS["softplus"][safely](x) * ROWS["share"][safely](x)
+
+    x = torch.tensor([88.0, 89, -inf] * 7)
+    function = torch.compile(both, backend="primrefs", options={"semantics": "stable"})
+    assert_true(
+        with_gradients(function, x), with_gradients(lambda x: both(x, True), x.double()), ulp=16
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")

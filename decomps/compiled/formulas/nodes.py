@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....refs.compat.tracing import known
-from ...compat.graphs import plain_fake
+from ...compat.graphs import faking, plain_fake
 
 aten = torch.ops.aten
 
@@ -131,7 +131,7 @@ def emit(target: Any, *args: Any, beside: Term | None = None, **kwargs: Any) -> 
 
     first: Any = beside or tree_leaves(args)[0]
     is_method, (fake_args, fake_kwargs) = isinstance(target, str), arguments("fake")
-    with tree_leaves(first.fake)[0].fake_mode, torch.no_grad():
+    with faking(tree_leaves(first.fake)[0]):
         fake = (getattr(Tensor, target) if is_method else target)(*fake_args, **fake_kwargs)
     kind = "call_method" if is_method else "call_function"
     node = first.node.graph.create_node(kind, target, *arguments("node"))
