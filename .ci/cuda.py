@@ -3,6 +3,9 @@
 It needs no network and installs nothing: `python3 .ci/cuda.py FOLDER`, with a Python that has
 torch. A run that was cut off goes on where it stopped. It exits 0 if every step passed, 1 if one
 did not, 2 if it could not start, and 3 if nothing failed but work is left.
+
+A machine with no network usually lacks the wheels of msgspec, loky and cloudpickle, and may lack
+tqdm, numpy, pytest, hypothesis and expecttest. Carry them in a folder, and name it with --wheels.
 """
 
 import argparse

@@ -28,6 +28,17 @@ RESULT = "result"
 """The file that a row writes, in a folder of its own."""
 
 _PRIMREFS = "import sys; from primrefs.tools.cli import main; sys.exit(main())"
+_DEPENDENCIES = [
+    "torch",
+    "numpy",
+    "jinja2",
+    "loky",
+    "cloudpickle",
+    "mpmath",
+    "msgspec",
+    "sympy",
+    "tqdm",
+]
 _TESTS_IN_A_ROW, _OPS_IN_A_BENCH_ROW = 40, 4
 
 
@@ -120,7 +131,7 @@ def _absent(*modules: str) -> list[str]:
 
 
 def _survey_here(device: str, *ops: str) -> Survey:
-    if lacking := _absent("torch", "numpy", "jinja2", "loky", "mpmath", "msgspec", "sympy", "tqdm"):
+    if lacking := _absent(*_DEPENDENCIES):
         sys.exit(f"this Python lacks {' and '.join(lacking)}; --wheels can bring their wheels")
     torch = importlib.import_module("torch")
     if device == "cuda" and not torch.cuda.is_available():

@@ -25,7 +25,10 @@ class TomlFile:
         try:
             self.keys: dict[str, Any] = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
-            raise ValueError(f"{path} is not valid TOML: {error}") from error
+            # The quoted line shows what an editor hides, such as a no-break space.
+            at = re.search(r"at line (\d+)", str(error))
+            line = f": {self.lines[int(at[1]) - 1][:100]!r}" if at else ""
+            raise ValueError(f"{path} is not valid TOML: {error}{line}") from error
         except ValueError as error:
             raise ValueError(f"{path} holds a number with too many digits") from error
         found = self.keys.get("version", version)

@@ -35,14 +35,15 @@ _BACKENDS = {
 
 _INTRODUCTION = """\
 `make backends` generates this section, from a [fit](backend-authors.md#fit) of each backend in
-float32, with torch {torch}. A cell has the samples that fail natively, with the default fit, and
-with a fit that is allowed any slowdown. All three accept flushed subnormals where the backend's
-profile does. A star marks an op with no kernel.
+float32, with torch {torch}. A cell counts the failing samples three times: with the backend's
+own kernels, with the profile that `fit` writes by default, and with one that allows any slowdown.
+All three accept flushed subnormals if the profile does. A star marks an op with no kernel.
 """
 
 _SPEED = """\
-Time with the default fit, over the native time: the median ratio of CPU time in 11 alternating
-turns. The first network has six 3x3 convolutions of 32 channels, each with ReLU, on 56x56 pixels.
+The next table divides the CPU time with the default profile by the time without it, as the median
+of 11 alternating turns.
+The first network has six 3x3 convolutions of 32 channels, each with ReLU, on 56x56 pixels.
 The second has two encoder layers of width 256 with ReLU, on 128 tokens.
 """
 

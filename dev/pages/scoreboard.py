@@ -30,17 +30,18 @@ _TITLES = {
 _INTRODUCTION = """\
 # Scoreboard
 
-`make scoreboard` generates this page. It checks each target on the same samples, in every dtype,
-under `--semantics aten`, and runs the reproducer of each of the {findings} findings. All of them
+This page compares implementations of the ops by [the checker](checker.md). `make scoreboard` runs
+the same samples through each, in every dtype, with `--semantics aten`.
+It also runs the reproducer of each of the {findings} findings. All of them
 reproduce. The reports, with those reproducers, stay in `build/scoreboard/`.
 
 It ran on {device} with torch {torch}, ONNX Runtime {runtime} and seed {seed}.
 
-- An outside target passes with aten's answer or the exact one. aten itself passes unless it misses
-  the exact answer in a way that the [op reference](ops.md) does not record.
+- A compiler or a decomposition passes if it gives aten's answer or the exact one. aten itself fails
+  only where it misses the exact answer in a way that the [op reference](ops.md) does not record.
 - Gradients of torch's decompositions come from autograd through them. A compiler that applies them
-  after autograd does not meet those faults. ONNX Runtime has no gradients and no strides.
-- The samples dwell on the edges, so a failure here says little about ordinary inputs.
+  after autograd does not have those faults. ONNX Runtime's gradients and strides are not checked.
+- Most samples are edge cases, so a failure here says little about ordinary inputs.
 """
 
 

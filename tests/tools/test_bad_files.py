@@ -35,6 +35,7 @@ BAD_KNOWN = {
     "deep tables": ("known = " + "{a=" * 5000, "limit of 32 levels"),
     "a dotted key": ("a." * 30000 + "b = 1", "limit of 32 levels"),
     "a quoted dotted key": ("[" + '"," . ' * 30000 + "b]", "limit of 32 levels"),
+    "a no-break space": ("version =\xa01", r"column 10): 'version =\xa01'"),
     "a long key": ("a" * 10**6 + " = 1", "unknown key"),
     "open quotes": ('"""' + '\\"""' * 10**5, "not valid TOML"),
     "too large": ("#" * (8 * 10**6 + 1), "limit of 8,000 kB"),
@@ -44,7 +45,7 @@ BAD_KNOWN = {
 @pytest.mark.parametrize("name", BAD_KNOWN)
 def test_bad_known_differences(name, path, capsys):
     text, message = BAD_KNOWN[name]
-    path.write_text(text)
+    path.write_text(text, "utf-8")
     assert_refused([*KNOWN, path], message, capsys)
 
 

@@ -62,9 +62,9 @@ def stale_entries(
         ]
         failing = {failure.dtype for failure in failures if entry.matches(failure)}
         tried = {cell.dtype for cell in cells}
-        mended = [d for d in entry.dtypes if d not in failing and (every_dtype or d in tried)]
-        if cells and (mended or (every_dtype and not failing)):
-            where = f" in {', '.join(mended)}" if mended else ""
+        fixed = [d for d in entry.dtypes if d not in failing and (every_dtype or d in tried)]
+        if cells and (fixed or (every_dtype and not failing)):
+            where = f" in {', '.join(fixed)}" if fixed else ""
             stale.append(f"{entry.place}: this entry for {entry.op} matches no failure{where}")
     return stale
 

@@ -1,4 +1,4 @@
-"""What a target is held to, and what the judge found."""
+"""What a target must give, and what the judge found."""
 
 import math
 from collections import Counter
