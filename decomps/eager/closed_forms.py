@@ -47,12 +47,15 @@ def is_small_and_ordinary(path: FastPath, args: Sequence[Any]) -> bool:
 def by_aten(path: FastPath, args: Sequence[Any], kernel: Callable[..., Tensor]) -> Tensor:
     """A small and ordinary call, by torch's own kernel and gradient."""
     if path.needs_float64:
-        args = [
-            x.double() if isinstance(x, Tensor) and x.dtype.is_floating_point else x for x in args
-        ]
+        args = [_cast(x, torch.float64) if isinstance(x, Tensor) else x for x in args]
     result = kernel(*args)
     zeros.exempt(result.grad_fn)
-    return result.float() if path.needs_float64 else result
+    return _cast(result, torch.float32) if path.needs_float64 else result
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The backward of `to` refuses a sparse gradient, and that of a sum does not."""
+    return torch.full_like(x, -0.0, dtype=dtype).add_(x) if x.is_floating_point() else x
 
 
 def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any) -> Tensor | None:
@@ -92,22 +95,36 @@ def _are_alike(op: Op[...], first: Tensor, *others: Tensor) -> bool:
 
 
 class _Definitions(Evaluator):
-    """The definitions, whose backward passes take and give what torch's own do."""
+    """The definitions, with a gradient that is absent or differentiable wherever torch's is."""
 
     def run(self, op: Op[...], call: Call, *args: Any) -> Tensor:
         result = op.define(call, *args)
-        if result.grad_fn is not None and not under_compiled_autograd():
-            adjust = path_of(op).adjust_upstream(call)
-            result.grad_fn.register_prehook(functools.partial(_adjusted, adjust))
+        if result.grad_fn is not None and (adjust := path_of(op).adjust_upstream(call)):
+            result.grad_fn.register_prehook(
+                lambda given: (given[0] if given[0] is None else adjust(given[0]),)
+            )
         return result
 
 
-def _adjusted(adjust: Callable[[Tensor], Tensor | None] | None, upstream: Any) -> Any:
-    (gradient,) = upstream
-    if gradient is None:
-        return None
-    gradient = gradient if gradient.layout is torch.strided else gradient.to_dense()
-    return (gradient if adjust is None else adjust(gradient),)
+class _Densified(torch.autograd.Function):
+    elementwise = True
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> Tensor | None:
+        return upstream.to_dense() if upstream is not None and upstream.is_sparse else upstream
+
+
+def taking_sparse_gradients(result: Any) -> Any:
+    """Some of torch's formulas take a sparse upstream gradient, and no definition does."""
+    if isinstance(result, Tensor) and result.requires_grad and are_plain(result):
+        result = bare_apply(_Densified)(result)
+        zeros.exempt(result.grad_fn)
+    return result
 
 
 class Eager(_Definitions):

@@ -20,7 +20,15 @@ from ..compat.operators import arguments
 from ..kernels.interface import FastPath, path_of
 from ..table.catalog import Overload
 from ..table.tables import bind
-from .closed_forms import EAGER, attempt, by_aten, is_atens, is_small_and_ordinary, is_tracked
+from .closed_forms import (
+    EAGER,
+    attempt,
+    by_aten,
+    is_atens,
+    is_small_and_ordinary,
+    is_tracked,
+    taking_sparse_gradients,
+)
 from .ties import passing_finite_ties
 
 Overrides = dict[OpOverload, Kernel]
@@ -91,7 +99,7 @@ def _fast_first(op: Op[...], general: Kernel, semantics: Semantics) -> Kernel:
     @functools.wraps(general)
     def kernel(*args: Any, **kwargs: Any) -> Any:
         result = attempt(op, semantics, args, kwargs)
-        return general(*args, **kwargs) if result is None else result
+        return taking_sparse_gradients(general(*args, **kwargs)) if result is None else result
 
     return kernel
 

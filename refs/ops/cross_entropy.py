@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .. import prims
 from ..compat.dtensors import is_dtensor, picked_across_devices, replicated_beside
 from ..compat.nodes import is_cheap_to_read
-from ..compat.tracing import known, require_all
+from ..compat.tracing import is_transformed, known, require_all
 from ..core import Call, loss, quirk, variant
 from ..core.arguments import as_real_number, require_dtype
 from ..core.promotion import FLOATS, scalar_like
@@ -187,7 +189,7 @@ def _the_targets_shape_decides_its_kind(call: Call) -> None:
         require_constant(call, "weight")
         if weight.dtype != x.dtype:
             raise RuntimeError(f"{name}(): the input is {x.dtype}, but weight is {weight.dtype}")
-    _require_labels_in_range(name, target, classes, given["ignore_index"])
+    _require_labels_in_range(name, x, target, given["ignore_index"])
 
 
 @quirk(cross_entropy)
@@ -210,9 +212,15 @@ def _require_one_label_a_row(name: str, x: Tensor, target: Tensor) -> None:
         raise RuntimeError(f"{name}(): expected labels of torch.int64, not {target.dtype}")
 
 
-def _require_labels_in_range(name: str, target: Tensor, classes: int, ignore_index: int) -> None:
-    """aten's own error, where the labels can be read. Elsewhere `pick` fails on them."""
-    if torch.compiler.is_compiling() or not is_cheap_to_read(target):
+def _require_labels_in_range(name: str, x: Tensor, target: Tensor, ignore_index: int) -> None:
+    """aten's own error, wherever the code runs eagerly. In a graph `pick` fails on the label."""
+    if torch.compiler.is_compiling():
+        return
+    classes = x.shape[class_dim(x)]
+    if not is_cheap_to_read(target):
+        if type(target) is Tensor and not (target.is_cpu or is_transformed() or get_proxy_mode()):
+            # Reading would make the host wait. This kernel names the label from the device.
+            F.nll_loss(x.detach(), target, ignore_index=ignore_index, reduction="none")
         return
     labels = prims.cast(target, torch.int64)
     wrong = all_of(labels != ignore_index, any_of(labels < 0, labels >= classes))

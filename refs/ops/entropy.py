@@ -1,7 +1,7 @@
 """xlogy, xlog1py and entr: products with a logarithm, in which a factor of 0 wins."""
 
 from collections.abc import Callable
-from math import inf, nan
+from math import inf
 
 import torch
 from torch import Tensor
@@ -42,15 +42,11 @@ def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole
     product = where(regular, x, 0) * logarithm(where(regular, y, pole + 1))
     # Going by way of 1 makes a zero +0, and keeps the slope in x, which is the logarithm.
     product = where(x == 0, (product + 1) - 1, product)
-    return where(regular, product, where(ignored, 0, _not_finite(x, y, pole)))
-
-
-def _not_finite(x: Tensor, y: Tensor, pole: int) -> Tensor:
-    """The product with a logarithm that is not finite. Its slopes overflow, and so keep a 0."""
-    # The slope at the pole is x / 0, and so follows the sign of that zero.
-    rising = y - pole if pole else where(prims.signbit(y), -y, y)
-    of_y = where(y == inf, inf, magnified(rising - 1)) * where(x < 0, -1, prims.constant(1, x))
-    return magnified(where(y == inf, x, -x)) + of_y + where(y < pole, nan, prims.constant(0, x))
+    # As in torch, an upstream of 0 beats a slope in x that is not finite, but not one in y.
+    by_x = magnified(where(y == pole, 0, x)) - magnified(where(y == inf, 0, x))
+    flat = any_of(regular, ignored, y == inf)
+    by_y = frozen(where(flat, 0, x)) * logarithm(where(flat, pole + 1, y))
+    return where(regular, product, where(ignored, 0, by_x + by_y))
 
 
 def _careful_log1p(y: Tensor) -> Tensor:

@@ -308,4 +308,8 @@ def test_a_zero_upstream_beats_a_logarithm_that_is_not_finite(name, pole, semant
     pairs = torch.cartesian_prod(t([-3e38, -1, 0, 1e-45, 2]), t([pole, inf, -2, -inf, nan, 3]))
     result = getattr(refs, name)(*pairs.requires_grad_().unbind(1), semantics=semantics)
     (gradient,) = torch.autograd.grad(result, pairs, torch.zeros_like(result))
-    assert (gradient == 0).all()
+    assert (gradient[:, 0] == 0).all()
+    # This is y less the pole, so a 0 for its derivative would be false.
+    y = t([float(pole)]).requires_grad_()
+    power = getattr(refs, name)(1, y, semantics=semantics).exp()
+    assert torch.autograd.grad(power, y)[0].isnan()
