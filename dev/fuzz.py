@@ -34,7 +34,6 @@ from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments
 from primrefs.opinfos.oracles.expected import VALUE
 from primrefs.opinfos.oracles.pointwise import Pointwise
-from primrefs.opinfos.samples.random_calls import RandomCall
 from primrefs.opinfos.spec import OpSpec, Oracle
 from primrefs.refs.semantics import PRESETS
 from primrefs.tools.checking.evaluation import Depth, Outcome, Request, evaluate
@@ -49,6 +48,8 @@ from primrefs.tools.checking.judging import (
 from primrefs.tools.checking.reproducers import reproducer
 from primrefs.tools.checking.source import show_call
 from primrefs.tools.checking.targets.eager import Refs, Use
+
+from .random_calls import RandomCall
 
 _TARGETS = {"refs": Refs, "use": Use}
 

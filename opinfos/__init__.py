@@ -6,18 +6,36 @@ The first use of `op_db` loads torch's test machinery, which takes seconds and f
 
 from typing import TYPE_CHECKING, Any
 
+from .differences import KnownDifference
 from .edges import ANY, Edge
 from .ops import SPECS
-from .oracles.pointwise import Pointwise
-from .samples.regions import ElementwiseSamples
-from .spec import Bounds, OpSpec
+from .oracles import Pointwise, Rows, Rowwise, Scale, Situation
+from .samples import Draws, ElementwiseSamples, RowSamples, Sample
+from .spec import BadCall, Bounds, OpSpec
 
 if TYPE_CHECKING:
     from .opinfo import ExactOpInfo
 
 op_db: "list[ExactOpInfo]"
 
-__all__ = ["ANY", "Bounds", "Edge", "ElementwiseSamples", "OpSpec", "Pointwise", "op_db"]
+__all__ = [
+    "ANY",
+    "BadCall",
+    "Bounds",
+    "Draws",
+    "Edge",
+    "ElementwiseSamples",
+    "KnownDifference",
+    "OpSpec",
+    "Pointwise",
+    "RowSamples",
+    "Rows",
+    "Rowwise",
+    "Sample",
+    "Scale",
+    "Situation",
+    "op_db",
+]
 
 
 def __getattr__(name: str) -> Any:

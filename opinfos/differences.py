@@ -1,7 +1,7 @@
 """The recorded ways in which aten and a ref part, each with its cause."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from .oracles.cases import Case
 
 @dataclass(frozen=True)
 class KnownDifference:
-    """Inputs on which one side is inexact or disagrees with itself, so the exact answer decides.
+    """Inputs on which aten is inexact or disagrees with itself, so the exact answer decides.
 
     It excuses a difference from aten only where the other judge agrees with the result.
     """
@@ -27,10 +27,18 @@ class KnownDifference:
     """aten's formula cancels terms of this size, so an outside target may lose their ULP too."""
     example: tuple[Any, ...] | None = None
     """Arguments that show it, if no sample does. A list stands for a float32 tensor."""
-    by: Literal["aten", "ref"] = "aten"
-    """The side at fault. A definition's only such fault is a NaN for a zero upstream."""
     on_cpu: bool = True
     """False if only another device's kernel shows it."""
+
+    def counterpart(self, name: str, cause: str) -> "KnownDifference":
+        """On the same inputs: a difference of the gradient for one of the value, or the reverse."""
+        kind: Any = "gradient" if self.kind == "value" else "value"
+        return replace(self, name=name, cause=cause, kind=kind)
+
+
+def known(kind: Any, name: str, **options: Any) -> Callable[[Any], KnownDifference]:
+    """Makes a known difference of the function that marks it, whose docstring is the cause."""
+    return lambda f: KnownDifference(name, " ".join((f.__doc__ or "").split()), kind, f, **options)
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,8 @@ class Float64Reference:
     """The OpInfo's NumPy `ref`, run in float64. It judges values alone."""
 
     ref: Callable[..., Any]
-
-    @property
-    def operand_names(self) -> list[str]:
-        return ["input"]
+    operand_names = ("input",)
+    order = 2
 
     def describe(self) -> str:
         return "the OpInfo's own ref, in float64"
@@ -37,7 +35,7 @@ class Float64Reference:
 
 class _ReferenceCase(Case):
     def __init__(self, ref: Callable[..., Any], call: Arguments, dtype: torch.dtype) -> None:
-        super().__init__(call, dtype, ())
+        super().__init__(call, dtype, (), order=2)
         self.operands = [widest(x) for x in call.args if isinstance(x, Tensor)]
         arrays = [widest(x).numpy() if isinstance(x, Tensor) else x for x in call.args]
         self._answer = widest(torch.tensor(ref(*arrays, **call.kwargs)))

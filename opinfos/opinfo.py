@@ -18,25 +18,27 @@ class ExactOpInfo(OpInfo):
 
     def __init__(self, spec: Any) -> None:
         """`spec` is an `OpSpec`, whose module imports this one."""
-        self.spec = spec
+        self.spec, order = spec, spec.oracle.order
         # An OpInfo with a torch op's name adopts torch's own variants unless it is told of none.
-        variants: dict[str, Any] = {
-            "inplace_variant": spec.inplace_variant,
-            **dict.fromkeys(("method_variant", "operator_variant", "inplace_operator_variant")),
-        }
+        kinds = ("inplace", "method", "operator", "inplace_operator")
+        variants: dict[str, Any] = {f"{kind}_variant": None for kind in kinds}
         super().__init__(
             spec.name,
-            op=spec.op,
+            # OpInfo deep-copies its arguments, which a custom op does not survive.
+            op=lambda *args, **kwargs: spec.op(*args, **kwargs),
             aten_name=spec.aten_name or spec.name,
             dtypes=_dispatch_dtypes(spec.dtypes),
             sample_inputs_func=functools.partial(_sample_inputs, regions=SMOOTH_REGIONS),
             reference_inputs_func=_sample_inputs,
             error_inputs_func=_error_inputs,
             supports_out=spec.supports_out,
-            supports_forward_ad=True,
-            supports_fwgrad_bwgrad=True,
+            supports_autograd=order > 0,
+            supports_gradgrad=order > 1,
+            supports_forward_ad=order > 1,
+            supports_fwgrad_bwgrad=order > 1,
             **variants,
         )
+        self.op, self.inplace_variant = spec.op, spec.inplace_variant
 
 
 def _sample_inputs(

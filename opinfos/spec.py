@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 class Oracle(Protocol):
     @property
-    def operand_names(self) -> list[str]: ...
+    def operand_names(self) -> Sequence[str]: ...
+
+    @property
+    def order(self) -> int: ...
 
     def describe(self) -> str: ...
 
@@ -86,6 +89,10 @@ class OpSpec:
     refusals: Sequence[KnownRefusal] = ()
     bad_calls: Sequence[BadCall] = ()
 
+    def __post_init__(self) -> None:
+        if self.oracle.order not in (0, 1, 2):
+            raise ValueError(f"the order of {self.name} is {self.oracle.order!r}, not 0, 1 or 2")
+
     @property
     def torch_op(self) -> Callable[..., Tensor] | None:
         if self.aten is None:
@@ -103,10 +110,7 @@ class OpSpec:
             if edge.dtype == dtype
         ]
         for sample in [*self.samples(Draws(self.name, dtype, seed)), *examples]:
-            kwargs = {
-                name: x.to(device, copy=True) if isinstance(x, Tensor) else x
-                for name, x in (sample.kwargs or {}).items()
-            }
+            kwargs = Arguments((), sample.kwargs or {}).to(device).kwargs
             yield sample.region, Arguments(tuple(_placed(sample, device)), kwargs)
 
     def bad_calls_on(self, device: Any) -> list[BadCall]:

@@ -55,7 +55,8 @@ def test_imports_run_one_way(folder):
                 names = [node.module] if node.module else [alias.name for alias in node.names]
                 assert {name.split(".")[0] for name in names} <= {folder, *MAY_IMPORT[folder]}, path
                 # An oracle may name a ref as the thing to test, but borrow none of its parts.
-                assert folder != "opinfos" or node.module is None, path
+                taken = {alias.name for alias in node.names}
+                assert folder != "opinfos" or taken <= {"refs", "registry"}, path
 
 
 def test_the_wheel_holds_every_file_under_one_namespace(tmp_path):

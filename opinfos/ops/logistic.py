@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from math import inf, nan
 
 import torch
 from sympy import Piecewise, exp
@@ -9,36 +10,17 @@ from sympy.codegen.cfunctions import log1p
 
 from ... import refs
 from ..differences import KnownDifference
-from ..edges import Edge
-from ..oracles.cases import Scale, Situation
-from ..oracles.pointwise import Pointwise
-from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
-from ..samples.regions import ElementwiseSamples, Sample
-from ..spec import Bounds, OpSpec
-from .common import HALF_PRECISION_BACKWARD, against_numbers, inf, nan, nan_operand, refuses
+from ..edges import ANY, at, where
+from ..oracles import Pointwise, Scale, Situation
+from ..samples import Draws, Sample
+from .common import against_numbers, half_precision, spec
 
 
 def _tails(draw: Draws) -> Iterator[Sample]:
     """Both sides, out to where `exp` underflows."""
-    if draw.dtype.is_floating_point:
-        limits = torch.finfo(draw.dtype)
-        normal, end = (
-            -math.log(limits.smallest_normal),
-            -math.log(limits.smallest_normal * limits.eps),
-        )
-        yield Sample("whole range", (draw.magnitudes((64,), 2, end + 2),))
-        yield Sample("subnormals", (draw.magnitudes((24,), normal, end),))
-
-
-def _limit(x: float, value: float, slope: float) -> Edge:
-    return Edge(
-        f"the input is {x:+}",
-        lambda operand: operand == x,
-        ([x],),
-        "Value and gradient are their limits.",
-        value=value,
-        gradient=(slope,),
-    )
+    normal, end = -math.log(draw.tiny), -math.log(draw.least)
+    yield Sample("whole range", (draw.magnitudes((64,), 2, end + 2),))
+    yield Sample("subnormals", (draw.magnitudes((24,), normal, end),))
 
 
 def _sigmoid_scale(at: Situation) -> Scale:
@@ -49,16 +31,12 @@ def _sigmoid_scale(at: Situation) -> Scale:
     return Scale(at.slopes[0].abs() if at.quantity.kind == "second" else 0.0)
 
 
-_SIGMOID = OpSpec(
-    name="sigmoid",
-    op=refs.sigmoid,
-    inplace_variant=refs.sigmoid_,
-    aten="torch.sigmoid",
-    dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
-    oracle=Pointwise(lambda x: 1 / (1 + exp(-x)), scale=_sigmoid_scale),
-    samples=ElementwiseSamples([(-4, 4)], _tails),
-    bounds=Bounds(value=3, gradient=6, second=8),
-    edges=[nan_operand([nan]), _limit(-inf, 0, 0), _limit(inf, 1, 0)],
+_SIGMOID = spec(
+    refs.sigmoid,
+    Pointwise(lambda x: 1 / (1 + exp(-x)), scale=_sigmoid_scale),
+    ulp=(3, 6, 8),
+    floats=_tails,
+    edges=[at([-inf]).gives(0, 0), at([inf]).gives(1, 0)],
     known=[
         KnownDifference(
             "overflow of exp(-x)",
@@ -81,31 +59,26 @@ _SIGMOID = OpSpec(
             lambda case: (case.operands[0].real > 1) | (case.operands[0].real < -88),
             floor=1,
         ),
-        HALF_PRECISION_BACKWARD,
+        half_precision,
     ],
 )
 
-_LOGSIGMOID = OpSpec(
-    name="logsigmoid",
-    op=refs.logsigmoid,
-    aten="torch.nn.functional.logsigmoid",
-    aten_name="log_sigmoid",
+_LOGSIGMOID = spec(
+    refs.logsigmoid,
+    Pointwise(lambda x: -log1p(exp(-x)), cancels=True),
+    ulp=(3, 4, 8),
+    floats=_tails,
+    edges=[at([-inf]).gives(-inf, 1), at([inf]).gives(0, 0)],
     kernel=lambda x: (torch.ops.aten.log_sigmoid_forward.default, (x,)),
-    dtypes=FLOATS,
-    oracle=Pointwise(lambda x: -log1p(exp(-x)), cancels=True),
-    samples=ElementwiseSamples([(-4, 4)], _tails),
-    bounds=Bounds(value=3, gradient=4, second=8),
-    edges=[nan_operand([nan]), _limit(-inf, -inf, 1), _limit(inf, 0, 0)],
-    bad_calls=[refuses(torch.int64, [1])],
 )
 
 
 def _softplus_samples(draw: Draws) -> Iterator[Sample]:
     yield from _tails(draw)
-    yield from against_numbers(draw, (..., 2, 1), (..., -0.5, 20), (..., 3, inf), (..., 0, 20))
+    yield from against_numbers((..., 2, 1), (..., -0.5, 20), (..., 3, inf), (..., 0, 20))(draw)
     yield Sample("large offsets", (draw.tensor([50, 100, 1000]), 1, inf))
     yield Sample("ties", (draw.tensor([19, 20, 21]),))
-    yield Sample("ordinary", (draw.ordinary((3, 4), (-4, 4)), 1.5, 10))
+    yield Sample("ordinary", (draw.ordinary((3, 4)), 1.5, 10))
 
 
 def _softplus_scale(at: Situation) -> Scale:
@@ -116,44 +89,28 @@ def _softplus_scale(at: Situation) -> Scale:
     return Scale(at.tiny * (1 / beta).abs().maximum(beta.abs()), 1 + gap.clamp(max=750) * rounded)
 
 
-_SOFTPLUS = OpSpec(
-    name="softplus",
-    op=refs.softplus,
-    aten="torch.nn.functional.softplus",
-    dtypes=FLOATS,
-    oracle=Pointwise(
+_SOFTPLUS = spec(
+    refs.softplus,
+    Pointwise(
         lambda x, beta=1.0, threshold=20.0: Piecewise(
             (x, beta * x > threshold), (log1p(exp(beta * x)) / beta, True)
         ),
         scale=_softplus_scale,
         cancels=True,
     ),
-    samples=ElementwiseSamples([(-4, 4)], _softplus_samples),
-    bounds=Bounds(value=3, gradient=4, second=8),
+    ulp=(3, 4, 8),
+    more=_softplus_samples,
     edges=[
-        Edge(
-            "beta * x is NaN",
-            lambda x, beta, threshold: (x * beta).isnan(),
-            ([nan],),
-            "The value is NaN.",
-            value=nan,
-            gradient=nan_operand([nan]).gradient,
+        where("beta * x is NaN", lambda x, beta, _: (x * beta).isnan(), [nan]).gives(nan, ANY),
+        where("beta is 0", lambda x, beta, top: (x * 0 == beta) & (top >= 0), [1], 0).gives(
+            inf, 0.5
         ),
-        Edge(
-            "beta is 0",
-            lambda x, beta, threshold: (x * 0 == beta) & (threshold >= 0),
-            ([1], 0),
-            "The value is inf, and the gradient its limit.",
-            value=inf,
-            gradient=(0.5,),
-        ),
-        Edge(
-            "the input is infinite",
-            lambda x, beta, threshold: x.isinf() | beta.isinf(),
-            ([-inf, inf],),
+        where(
+            "the input is infinite", lambda x, beta, _: x.isinf() | beta.isinf(), [-inf, inf]
+        ).gives(
+            lambda x, beta, _: torch.where(x * beta > 0, x, 0 * beta.sign()),
+            lambda x, beta, _: (x * beta > 0).double(),
             "Value and gradient are their limits, as they are for an infinite beta.",
-            value=lambda x, beta, threshold: torch.where(x * beta > 0, x, 0 * beta.sign()),
-            gradient=(lambda x, beta, threshold: (x * beta > 0).double(),),
             second=0,
         ),
     ],
@@ -165,7 +122,6 @@ _SOFTPLUS = OpSpec(
             lambda case: len(case.call.args) > 2 and not case.call.args[2].real <= 88,
         ),
     ],
-    bad_calls=[refuses(torch.int64, [1])],
 )
 
 OPS = [_SIGMOID, _LOGSIGMOID, _SOFTPLUS]

@@ -1,7 +1,8 @@
 """kl_div and binary_cross_entropy_with_logits."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from math import inf, nan
 from typing import Any
 
 import torch
@@ -10,67 +11,43 @@ from sympy import Eq, Piecewise, exp, log
 from torch import Tensor
 
 from ... import refs
-from ..differences import KnownDifference
-from ..edges import ANY, Edge, any_nan
-from ..oracles.cases import Arguments, Case, Scale, Situation
-from ..oracles.losses import ElementwiseLoss, Loss
-from ..oracles.pointwise import Pointwise
-from ..samples import draws
-from ..samples.draws import FLOATS, LENGTHS, Draws, Span, special_values, twice
-from ..samples.regions import Sample
-from ..spec import BadCall, Bounds, OpSpec
-from .common import inf, is_half, nan, refuses, use_the_ref
+from ..differences import KnownDifference, known
+from ..edges import ANY, Edge, any_nan, where
+from ..oracles import Case, Pointwise, Scale, Situation
+from ..oracles.losses import ElementwiseLoss
+from ..samples import Draws, Sample, draws
+from ..samples.draws import LENGTHS, Span, special_values, twice
+from ..spec import BadCall
+from .common import half_precision, refuses, spec
 
 
 def unreduced(region: str, *args: Any, layouts: Sequence[Any] = (), **kwargs: Any) -> Sample:
     return Sample(region, args, layouts, kwargs={"reduction": "none", **kwargs})
 
 
-def through_aten(oracle: Loss, names: str, keyword: str | None = None) -> Callable[..., Tensor]:
-    """For an aten op that takes these arguments, with the reduction as a number."""
-
-    def through(kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        named = oracle.named(Arguments(args, kwargs))
-        named["reduction"] = {"none": 0, "mean": 1}.get(named["reduction"], 2)
-        keywords = {keyword: named[keyword]} if keyword else {}
-        result = kernel(*(named[name] for name in names.split()), **keywords)
-        return result / len(args[0]) if named["per_batch"] else result
-
-    return through
-
-
-def mean_of_nothing(what: str, *example: Any) -> Edge:
-    return Edge(
-        what,
-        lambda *operands: operands[-1] == 0,
-        example,
-        "The mean is NaN, as in torch, with a gradient of 0.",
+def mean_of_nothing(over: str, *example: Any) -> Edge:
+    return where(f"the mean is over {over}", lambda *operands: operands[-1] == 0, *example).gives(
+        note="The mean is NaN, as in torch, with a gradient of 0.",
         convention="value",
         cure="skip a batch that has nothing to average",
     )
 
 
-def _has_narrow_steps(case: Case) -> bool:
+@known("value", "value in half or mixed precision")
+def _narrow(case: Case) -> Tensor | bool:
+    """aten rounds each step to the dtype of that step's operands, where it can also overflow."""
     floats = [x for x in case.call.args if isinstance(x, Tensor) and x.is_floating_point()]
-    return is_half(case) or len({x.dtype for x in floats}) > 1
+    return len({x.dtype for x in floats}) > 1 or half_precision.applies(case)
 
 
-NARROW_STEPS = [
-    KnownDifference(
-        f"{kind} in half or mixed precision",
-        "aten rounds each step to the dtype of that step's operands, where it can also overflow.",
-        kind,
-        _has_narrow_steps,
-    )
-    for kind in ("value", "gradient")
-]
+NARROW_STEPS = [_narrow, _narrow.counterpart("gradient in half or mixed precision", _narrow.cause)]
 
 
 def _samples(draw: Draws, targets: Span, special: list[float], **kwargs: Any) -> Iterator[Sample]:
     """Inputs of every size, beside ordinary targets and these `special` ones."""
 
     def pair(*shape: int) -> tuple[Tensor, Tensor]:
-        return draw.ordinary(shape, (-4, 4)), draw.ordinary(shape, targets)
+        return draw.ordinary(shape), draw.ordinary(shape, targets)
 
     def beside_targets(region: str, x: Tensor) -> Sample:
         either = torch.cat([draw.ordinary((4,), targets), draw.tensor(special[:2])])
@@ -88,11 +65,9 @@ def _samples(draw: Draws, targets: Span, special: list[float], **kwargs: Any) ->
     yield unreduced("special values", *twice(grid).T.contiguous(), **kwargs)
     for length in LENGTHS[2::2]:
         yield unreduced("vector lengths", *draw.among((length,), grid).T.contiguous(), **kwargs)
-    limits = torch.finfo(draw.dtype)
-    tiny, least = limits.smallest_normal, limits.smallest_normal * limits.eps
-    yield beside_targets("subnormals", draw.magnitudes((16,), least, tiny * 2))
-    yield beside_targets("near overflow", draw.magnitudes((16,), limits.max / 4, limits.max))
-    yield beside_targets("whole range", draw.magnitudes((24,), tiny, limits.max))
+    yield beside_targets("subnormals", draw.magnitudes((16,), draw.least, draw.tiny * 2))
+    yield beside_targets("near overflow", draw.magnitudes((16,), draw.max / 4, draw.max))
+    yield beside_targets("whole range", draw.magnitudes((24,), draw.tiny, draw.max))
     yield beside_targets("large offsets", draw.magnitudes((32,), 8, 120))
 
 
@@ -104,10 +79,8 @@ def _probability(target: Tensor, log_target: Tensor) -> Tensor:
 
 
 def _kl_samples(draw: Draws) -> Iterator[Sample]:
-    limits = torch.finfo(draw.dtype)
-    least = limits.smallest_normal * limits.eps
-    yield from _samples(draw, (0.05, 1), [0, 1, 0.25, least, -0.0, -1, nan])
-    yield from _samples(draw, (-4, 0), [-inf, 0, -1, -90, -limits.max, nan], log_target=True)
+    yield from _samples(draw, (0.05, 1), [0, 1, 0.25, draw.least, -0.0, -1, nan])
+    yield from _samples(draw, (-4, 0), [-inf, 0, -1, -90, -draw.max, nan], log_target=True)
 
     x, p = draw.ordinary((4, 3), (-4, 0)), draw.ordinary((4, 3), (0.05, 1))
     yield Sample("ordinary", (x, p), kwargs={"reduction": "batchmean"})
@@ -115,7 +88,7 @@ def _kl_samples(draw: Draws) -> Iterator[Sample]:
     yield unreduced("broadcast", x[:, :1], p)
     yield unreduced("ties", p.double().log().to(draw.dtype), p)
     yield unreduced("ties", x, x.clone(), log_target=True)
-    yield unreduced("whole range", x, draw.magnitudes((4, 3), limits.smallest_normal, 1).abs())
+    yield unreduced("whole range", x, draw.magnitudes((4, 3), draw.tiny, 1).abs())
     yield unreduced("mixed dtypes", x, p.to(torch.float64 if p.itemsize == 4 else torch.float32))
 
 
@@ -145,66 +118,47 @@ _KL = ElementwiseLoss(
     ),
 )
 
+_KL_EDGES = [
+    where(
+        "an operand is NaN, or a probability is negative",
+        lambda x, target, logs, _: any_nan(x, target) | (_probability(target, logs) < 0),
+        [nan],
+        [0],
+    ).gives(nan, ANY),
+    where(
+        "the target's probability is 0, and its factor is not finite",
+        lambda x, t, logs, _: (_probability(t, logs) == 0) & (t - x).isinf() | (t == -inf),
+        [-inf, 0],
+        [0, 1],
+    ).gives(
+        0,
+        0,
+        "torch gives NaN. With `log_target` that is a target of -inf, or one whose exponential "
+        "underflows.",
+        convention="value",
+        harms="value",
+    ),
+    where("the target is 0", lambda x, t, logs, _: (t == 0) & (logs == 0), [-1, 0], [0, 1]).gives(
+        0, 0, "The slope in the target is infinite, and torch's gradient is NaN.", harms=(1,)
+    ),
+    where("a product overflows", _kl_overflows, [-1], [3e38]).gives(
+        ANY, ANY, "Nothing is promised for a target so far from a probability.", convention="value"
+    ),
+    where("the input is infinite", lambda x, *_: x.isinf(), [-inf, 0], [0.5, 0.5]).gives(
+        lambda x, *_: -x,
+        (lambda x, t, logs, _: -_probability(t, logs), lambda x, *_: -x),
+        "The term and the target's gradient are infinite, and the input's is the limit.",
+    ),
+    mean_of_nothing("no elements", [], []),
+]
 
-KL_DIV = OpSpec(
-    name="kl_div",
-    op=refs.kl_div,
-    aten="torch.nn.functional.kl_div",
-    through=through_aten(_KL, "input target reduction", keyword="log_target"),
-    supports_out=False,
-    dtypes=FLOATS,
-    oracle=_KL,
+_KL_DIV = spec(
+    refs.kl_div,
+    _KL,
+    ulp=(2, 3, 4),
+    through=_KL.through("input target reduction", keyword="log_target"),
     samples=_kl_samples,
-    bounds=Bounds(value=2, gradient=3, second=4),
-    edges=[
-        Edge(
-            "an operand is NaN, or a probability is negative",
-            lambda x, target, logs, _: any_nan(x, target) | (_probability(target, logs) < 0),
-            ([nan], [0]),
-            "The term is NaN.",
-            value=nan,
-            gradient=(ANY, ANY),
-        ),
-        Edge(
-            "the target's probability is 0, and its factor is not finite",
-            lambda x, t, logs, _: (_probability(t, logs) == 0) & (t - x).isinf() | (t == -inf),
-            ([-inf, 0], [0, 1]),
-            "The class adds nothing, and has no gradient. torch gives NaN. With `log_target` "
-            "that is a target of -inf, or one whose exponential underflows.",
-            value=0,
-            gradient=(0, 0),
-            convention="value",
-            cure=use_the_ref("kl_div"),
-        ),
-        Edge(
-            "the target is 0",
-            lambda x, target, logs, _: (target == 0) & (logs == 0),
-            ([-1, 0], [0, 1]),
-            "The slope in the target is infinite, and its gradient is 0. torch gives NaN.",
-            value=0,
-            gradient=(0, 0),
-            cure=use_the_ref("kl_div"),
-            harms=(1,),
-        ),
-        Edge(
-            "a product overflows",
-            _kl_overflows,
-            ([-1], [3e38]),
-            "Nothing is promised for a target that is so far from a probability.",
-            value=ANY,
-            gradient=(ANY, ANY),
-            convention="value",
-        ),
-        Edge(
-            "the input is infinite",
-            lambda x, *others: x.isinf(),
-            ([-inf, 0], [0.5, 0.5]),
-            "The term and the target's gradient are infinite, and the input's is the limit.",
-            value=lambda x, *others: -x,
-            gradient=(lambda x, t, logs, _: -_probability(t, logs), lambda x, *others: -x),
-        ),
-        mean_of_nothing("the mean is over no elements", [], []),
-    ],
+    edges=_KL_EDGES,
     known=NARROW_STEPS,
     bad_calls=[
         BadCall(([1, 2], [1, 2, 3]), RuntimeError, "must match the size"),
@@ -221,7 +175,7 @@ KL_DIV = OpSpec(
 def _binary_samples(draw: Draws) -> Iterator[Sample]:
     yield from _samples(draw, (0, 1), [0, 1, 0.25, -0.0, nan])
 
-    x, target = draw.ordinary((4, 3), (-4, 4)), draw.ordinary((4, 3), (0, 1))
+    x, target = draw.ordinary((4, 3)), draw.ordinary((4, 3), (0, 1))
     weights = {"weight": draw.ordinary((4, 1), (0, 3)), "pos_weight": draw.ordinary((3,), (0, 3))}
     yield Sample("broadcast", (x, target), kwargs=weights)
     yield Sample("broadcast", (x, target), kwargs={**weights, "reduction": "none"})
@@ -267,56 +221,43 @@ _BINARY = ElementwiseLoss(
     ),
 )
 
+_BINARY_EDGES = [
+    where("an operand is NaN", lambda *operands: any_nan(*operands[:4]), [nan], [0]).gives(
+        nan, ANY
+    ),
+    where(
+        "the target or a weight is infinite",
+        lambda x, target, weight, pos_weight, _: ~(target * weight * pos_weight).isfinite(),
+        [1],
+        [inf],
+    ).gives(ANY, ANY, "Nothing is promised.", convention="value"),
+    where(
+        "an infinite logit rules out an outcome of weight 0",
+        lambda x, *others: x.isinf() & (_share_against(x, *others) == 0),
+        [-inf, inf],
+        [0, 1],
+    ).gives(0, 0, "torch gives NaN.", convention="value", harms="value"),
+    where(
+        "an infinite logit rules out an outcome that counts",
+        lambda x, *_: x.isinf(),
+        [-inf, inf],
+        [1, 0],
+    ).gives(
+        lambda *operands: _share_against(*operands) * inf,
+        (lambda x, *others: _share_against(x, *others) * x.sign(), _slope_against),
+        "The term is infinite, and the logit's gradient is the limit. torch gives NaN at -inf.",
+        convention="value",
+    ),
+    mean_of_nothing("no elements", [], []),
+]
 
-BINARY_CROSS_ENTROPY = OpSpec(
-    name="binary_cross_entropy_with_logits",
-    op=refs.binary_cross_entropy_with_logits,
-    aten="torch.nn.functional.binary_cross_entropy_with_logits",
-    through=through_aten(_BINARY, "input target weight pos_weight reduction"),
-    supports_out=False,
-    dtypes=FLOATS,
-    oracle=_BINARY,
+_BINARY_CROSS_ENTROPY = spec(
+    refs.binary_cross_entropy_with_logits,
+    _BINARY,
+    ulp=(4, 4, 8),
+    through=_BINARY.through("input target weight pos_weight reduction"),
     samples=_binary_samples,
-    bounds=Bounds(value=4, gradient=4, second=8),
-    edges=[
-        Edge(
-            "an operand is NaN",
-            lambda *operands: any_nan(*operands[:4]),
-            ([nan], [0]),
-            "The term is NaN.",
-            value=nan,
-            gradient=(ANY, ANY),
-        ),
-        Edge(
-            "the target or a weight is infinite",
-            lambda x, target, weight, pos_weight, _: ~(target * weight * pos_weight).isfinite(),
-            ([1], [inf]),
-            "Nothing is promised.",
-            value=ANY,
-            gradient=(ANY, ANY),
-            convention="value",
-        ),
-        Edge(
-            "an infinite logit rules out an outcome of weight 0",
-            lambda x, *others: x.isinf() & (_share_against(x, *others) == 0),
-            ([-inf, inf], [0, 1]),
-            "The term is 0, and has no gradient. torch gives NaN.",
-            value=0,
-            gradient=(0, 0),
-            convention="value",
-            cure=use_the_ref("binary_cross_entropy_with_logits"),
-        ),
-        Edge(
-            "an infinite logit rules out an outcome that counts",
-            lambda x, *others: x.isinf(),
-            ([-inf, inf], [1, 0]),
-            "The term is infinite, and the logit's gradient is the limit. torch gives NaN at -inf.",
-            value=lambda *operands: _share_against(*operands) * inf,
-            gradient=(lambda x, *others: _share_against(x, *others) * x.sign(), _slope_against),
-            convention="value",
-        ),
-        mean_of_nothing("the mean is over no elements", [], []),
-    ],
+    edges=_BINARY_EDGES,
     known=[
         KnownDifference(
             "loss of a confident logit",
@@ -350,4 +291,4 @@ BINARY_CROSS_ENTROPY = OpSpec(
     ],
 )
 
-OPS = [KL_DIV, BINARY_CROSS_ENTROPY]
+OPS = [_KL_DIV, _BINARY_CROSS_ENTROPY]

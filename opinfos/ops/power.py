@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from math import inf, nan
 from typing import Any
 
 import torch
@@ -9,22 +11,12 @@ from sympy import Eq, Mod, Piecewise, exp, log
 from torch import Tensor
 
 from ... import refs
-from ..differences import KnownDifference, KnownRefusal
-from ..edges import ANY, Edge, any_nan
-from ..oracles.cases import Case, Scale, Situation
-from ..oracles.pointwise import Pointwise
-from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
-from ..samples.regions import ElementwiseSamples, Sample
-from ..spec import BadCall, Bounds, OpSpec
-from .common import (
-    HALF_PRECISION_BACKWARD,
-    SHAPE_MISMATCH,
-    against_numbers,
-    inf,
-    nan,
-    refuses,
-    use_the_ref,
-)
+from ..differences import KnownDifference, KnownRefusal, known
+from ..edges import ANY, any_nan, at, where
+from ..oracles import Case, Pointwise, Scale, Situation
+from ..samples import Draws, ElementwiseSamples, Sample
+from ..spec import BadCall
+from .common import against_numbers, half_precision, refuses, spec, without_bools
 
 
 def _real_power(x: Any, y: Any) -> Any:
@@ -64,16 +56,20 @@ def _scale(at: Situation) -> Scale:
     return Scale(floor, amplification, overflows=largest_log > math.log(3.99) - math.log(at.tiny))
 
 
-def _is_odd(y: Tensor) -> Tensor:
-    return y.remainder(2) == 1
-
-
 def _sign(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(x.signbit() & _is_odd(y), -1.0, 1.0).double()
+    return torch.where(x.signbit() & (y.remainder(2) == 1), -1.0, 1.0).double()
 
 
-def _vanishes(x: Tensor, y: Tensor) -> Tensor:
-    return ((x.abs() < 1) & (y > 0)) | ((x.abs() > 1) & (y < 0))
+def _zero(x: Tensor, y: Tensor) -> Tensor:
+    return 0 * _sign(x, y)
+
+
+def _infinite(x: Tensor, y: Tensor) -> Tensor:
+    return inf * _sign(x, y)
+
+
+def _zeroth_power(x: Tensor, y: Tensor) -> Tensor:
+    return (y == 0) & ((x == 0) | ~x.isfinite())
 
 
 def _at_limit(x: Tensor, y: Tensor) -> Tensor:
@@ -85,152 +81,92 @@ def _infinite_slope_in_x(x: Tensor, y: Tensor) -> Tensor:
     return outward * _sign(x, y) * torch.where(x.signbit(), -1, 1)
 
 
-def _zero_base(
-    name: str,
-    applies: Any,
-    y: float,
-    says: str,
-    slope: float,
-    curve: float,
-    cure: str | None = None,
-) -> Edge:
-    return Edge(
-        name,
-        lambda x, y: (x == 0) & applies(y),
-        ([0], [y]),
-        says,
-        value=lambda x, y: 0 * _sign(x, y),
-        gradient=(slope, 0),
-        second={(0, 0): curve},
-        cure=cure,
-        harms=(0,),
-    )
-
-
-_CURE = use_the_ref("pow")
-
 _EDGES = [
-    Edge(
-        "the exponent is 0, and the base is 0 or not finite",
-        lambda x, y: (y == 0) & ((x == 0) | ~x.isfinite()),
-        ([0, inf, nan], [0]),
-        "The value is 1, with no gradient and no second derivative.",
-        value=1,
-        gradient=(0, 0),
-        second={(0, 0): 0},
-    ),
-    Edge(
+    where(
+        "the exponent is 0, and the base is 0 or not finite", _zeroth_power, [0, inf, nan], [0]
+    ).gives(1, 0, "The second derivative is 0 too."),
+    where(
         "the base is 1 and the exponent not finite, or -1 and infinite",
         lambda x, y: ((x == 1) & y.isnan()) | ((x.abs() == 1) & y.isinf()),
-        ([1, -1], [nan, inf]),
-        "The value is 1, with no gradient.",
-        value=1,
-        gradient=(0, 0),
-    ),
-    Edge(
-        "any other NaN operand",
-        any_nan,
-        ([nan], [2]),
-        "The value is NaN, and so are the gradients, but for the slope 1 of a first power.",
-        value=nan,
-        gradient=(lambda x, y: torch.where(y == 1, 1, nan), nan),
+        [1, -1],
+        [nan, inf],
+    ).gives(1, 0),
+    where("any other NaN operand", any_nan, [nan], [2]).gives(
+        nan,
+        (lambda x, y: torch.where(y == 1, 1, nan), nan),
+        "So are the gradients, but for the slope 1 of a first power.",
         second={(0, 1): nan, (1, 1): nan},
     ),
-    Edge(
+    where(
         "the base is negative and the exponent not whole",
         lambda x, y: (x < 0) & x.isfinite() & (y != y.floor()),
-        ([-2], [0.5]),
-        "The value is NaN, and so are the gradients.",
-        value=nan,
-        gradient=(nan, nan),
-        second=nan,
-    ),
-    _zero_base(
+        [-2],
+        [0.5],
+    ).gives(nan, nan, second=nan),
+    where(
         "the base is 0 and the exponent between 0 and 1",
-        lambda y: (y > 0) & (y < 1),
-        0.5,
-        "The value is 0. Its slope is infinite, so the gradient is 0.",
-        slope=0,
-        curve=0,
-        cure=_CURE,
+        lambda x, y: (x == 0) & (y > 0) & (y < 1),
+        [0],
+        [0.5],
+    ).gives(_zero, 0, "The value is 0. Its slope is infinite, so the gradient is 0.", harms=(0,)),
+    at([0], [1], name="the base is 0 and the exponent 1").gives(_zero, (1, 0), "The slope is 1."),
+    at([0], [2], name="the base is 0 and the exponent 2").gives(
+        _zero, 0, "The second derivative is 2.", second={(0, 0): 2}
     ),
-    _zero_base("the base is 0 and the exponent 1", lambda y: y == 1, 1, "The slope is 1.", 1, 0),
-    _zero_base(
-        "the base is 0 and the exponent 2", lambda y: y == 2, 2, "The second derivative is 2.", 0, 2
-    ),
-    Edge(
+    where(
         "any other power that tends to 0",
-        lambda x, y: _at_limit(x, y) & _vanishes(x, y),
-        ([0, -inf, 0.5], [3, -0.5, inf]),
-        "The value is 0, negative for an odd power of a negative base, with no gradient.",
-        value=lambda x, y: 0 * _sign(x, y),
-        gradient=(0, 0),
+        lambda x, y: _at_limit(x, y) & ((x.abs() - 1).sign() * y < 0),
+        [0, -inf, 0.5],
+        [3, -0.5, inf],
+    ).gives(
+        _zero, 0, "The value is 0, or -0 for an odd power of a negative base, with no gradient."
     ),
-    Edge(
-        "the base is 0 and the exponent negative",
-        lambda x, y: (x == 0) & (y < 0),
-        ([0], [-1]),
+    where(
+        "the base is 0 and the exponent negative", lambda x, y: (x == 0) & (y < 0), [0], [-1]
+    ).gives(
+        _infinite,
+        (_infinite_slope_in_x, lambda x, y: -_infinite(x, y)),
         "The value is infinite, and the gradients are their infinite limits.",
-        value=lambda x, y: inf * _sign(x, y),
-        gradient=(_infinite_slope_in_x, lambda x, y: -inf * _sign(x, y)),
-        second={(0, 0): lambda x, y: inf * _sign(x, y), (1, 1): lambda x, y: inf * _sign(x, y)},
+        second={(0, 0): _infinite, (1, 1): _infinite},
         cure="keep the base away from 0, as with refs.clamp_min",
         harms=(0, 1),
     ),
-    Edge(
-        "any other power that tends to infinity",
-        _at_limit,
-        ([-inf, 2], [0.5, inf]),
+    where("any other power that tends to infinity", _at_limit, [-inf, 2], [0.5, inf]).gives(
+        _infinite,
+        (_infinite_slope_in_x, lambda x, y: _infinite(x, y) * (x.abs() - 1).sign()),
         "The value is infinite, and the gradients are their limits.",
-        value=lambda x, y: inf * _sign(x, y),
-        gradient=(_infinite_slope_in_x, lambda x, y: inf * _sign(x, y) * (x.abs() - 1).sign()),
-        second={(1, 1): lambda x, y: inf * _sign(x, y)},
+        second={(1, 1): _infinite},
     ),
-    Edge(
+    where(
         "the base is negative and the exponent whole",
         lambda x, y: (x < 0) & (y == y.floor()),
-        ([-2], [2]),
-        "The exponent's gradient is that of abs(x) ** y, signed. torch's is NaN.",
-        cure=_CURE,
-        harms=(1,),
+        [-2],
+        [2],
+    ).gives(
+        note="The exponent's gradient is that of abs(x) ** y, signed. torch's is NaN.", harms=(1,)
     ),
-    Edge(
-        "a complex base has the exponent 0",
-        lambda x, y: (y == 0) & ((x == 0) | ~x.isfinite()),
-        ([0], [0]),
-        "The value is 1, with no gradient.",
-        value=1,
-        gradient=(0, 0),
-        dtype=torch.complex64,
-    ),
-    Edge(
+]
+
+_COMPLEX_EDGES = [
+    where("a complex base has the exponent 0", _zeroth_power, [0], [0]).gives(1, 0),
+    where(
         "a complex base is 0, and the exponent has a positive real part",
         lambda x, y: (x == 0) & (y.real > 0) & y.isfinite(),
-        ([0], [0.5 + 1j]),
-        "The value is 0. The only gradient is the base's 1, for the exponent 1.",
-        value=0,
-        gradient=(lambda x, y: (y == 1).double(), 0),
-        dtype=torch.complex64,
-    ),
-    Edge(
+        [0],
+        [0.5 + 1j],
+    ).gives(0, (lambda x, y: y == 1, 0), "The only gradient is the base's 1, for the exponent 1."),
+    where(
         "a complex base is 1, and the exponent not finite",
         lambda x, y: (x == 1) & ~y.isfinite(),
-        ([1], [inf]),
-        "The value is 1, with no gradient. torch agrees only if the base is a number.",
-        value=1,
-        gradient=(0, 0),
-        convention="value",
-        dtype=torch.complex64,
-    ),
-    Edge(
+        [1],
+        [inf],
+    ).gives(1, 0, "torch agrees only if the base is a number.", convention="value"),
+    where(
         "any other complex power at 0, or with an operand that is not finite",
         lambda x, y: (x == 0) | ~x.isfinite() | ~y.isfinite(),
-        ([0], [-1]),
-        "aten's kernel decides which parts are infinite or NaN.",
-        value=ANY,
-        gradient=(ANY, ANY),
-        dtype=torch.complex64,
-    ),
+        [0],
+        [-1],
+    ).gives(ANY, ANY, "aten's kernel decides which parts are infinite or NaN."),
 ]
 
 
@@ -242,122 +178,93 @@ def _samples(draw: Draws) -> Iterator[Sample]:
         bases += [0, 1, 1.1]
     elif draw.dtype.is_complex:
         exponents = [0, 1, 2, 3, -1, 0.5, 1.1, 0.5 - 1j]
-    yield from against_numbers(draw, *((..., y) for y in exponents), *((x, ...) for x in bases))
+    yield from against_numbers(*((..., y) for y in exponents), *((x, ...) for x in bases))(draw)
     yield Sample("ordinary", (draw.ordinary((3, 4), (0.2, 4)), 1.7))
     yield Sample("ordinary", (1.7, draw.ordinary((3, 4), (-3, 3)).T))
     if not draw.dtype.is_floating_point:
         return
 
     # Exponents chosen so that the results spread over the dtype's whole range, and just beyond.
-    limits = torch.finfo(draw.dtype)
-    least = limits.smallest_normal * limits.eps
-    near_one = 1 + draw.magnitudes((40,), limits.eps, 0.5)
-    x = torch.cat([draw.magnitudes((40,), least, limits.max).abs(), near_one])
-    y = draw.uniform((80,), (math.log(least) - 1, math.log(limits.max) + 1)) / x.double().log()
+    near_one = 1 + draw.magnitudes((40,), draw.eps, 0.5)
+    x = torch.cat([draw.magnitudes((40,), draw.least, draw.max).abs(), near_one])
+    y = draw.uniform((80,), (math.log(draw.least) - 1, math.log(draw.max) + 1)) / x.double().log()
     yield Sample("whole range", (x, y.to(draw.dtype)))
     yield Sample("ordinary", (draw.ordinary((16,), (-4, -0.2)), -2))
-    yield Sample("near overflow", (draw.tensor([limits.max**0.9]), 1.1))
+    yield Sample("near overflow", (draw.tensor([draw.max**0.9]), 1.1))
     whole = draw.ordinary((24,), (-5, 5)).round()
-    yield Sample("whole range", (draw.ordinary((24,), (-4, 4)), whole))
+    yield Sample("whole range", (draw.ordinary((24,)), whole))
 
 
-def _without_two_bools(draw: Draws) -> Iterator[Sample]:
-    """aten has no kernel for them. A bad call covers that."""
-    for sample in ElementwiseSamples([(0.2, 4), (-3, 3)], _samples)(draw):
-        if any(getattr(x, "dtype", None) != torch.bool for x in sample.args):
-            yield sample
+@known("value", "square root for a power of a half")
+def _takes_a_root(case: Case) -> Tensor | bool:
+    """For the numbers 0.5 and -0.5 aten takes a square root, which differs from C's pow at -0 and
+    -inf."""
+    y = case.call.args[1]
+    return not isinstance(y, Tensor) and y in (0.5, -0.5) and case.operands[0].real.signbit()
 
 
-def _number_exponent(case: Case, *values: float) -> bool:
-    exponent = case.call.args[1]
-    return not isinstance(exponent, Tensor) and (not values or exponent in values)
-
-
+@known("value", "unrounded number")
 def _unrounded_number(case: Case) -> bool:
+    """aten's float32 vector loop rounds a number exponent, and its scalar tail does not."""
     numbers = [x for x in case.call.args if isinstance(x, float)]
     return any(torch.tensor(x, dtype=case.dtype).item() != x for x in numbers)
 
 
+_NARROWER = (torch.tensor([3.0], dtype=torch.float64, device="cpu"), [0.1])
+
+
+@known("gradient", "exponent of a narrower dtype", example=_NARROWER)
 def _inexact_decrement(case: Case) -> Tensor | bool:
+    """aten's gradient forms y - 1 in the exponent's own dtype, where it rounds or wraps."""
     y = case.call.args[1]
     if not isinstance(y, Tensor) or y.dtype in (case.dtype, torch.bool):
         return False
     return (y.cpu() - 1).to(case.dtype) != y.cpu().to(case.dtype) - 1
 
 
-_KNOWN = [
-    KnownDifference(
-        "square root for a power of a half",
-        "For the numbers 0.5 and -0.5 aten takes a square root, which differs from C's pow at -0 "
-        "and -inf.",
-        "value",
-        lambda case: _number_exponent(case, 0.5, -0.5) and case.operands[0].real.signbit(),
-    ),
-    KnownDifference(
-        "unrounded number",
-        "aten's float32 vector loop rounds a number exponent, and its scalar tail does not.",
-        "value",
-        _unrounded_number,
-    ),
-    KnownDifference(
-        "complex power of zero or to zero",
-        "With a tensor exponent aten takes exp(y * log(x)) even at x = 0 or y = 0.",
-        "value",
-        lambda case: case.dtype.is_complex and (case.operands[0] == 0) | (case.operands[1] == 0),
-    ),
-    KnownDifference(
-        "parity of a huge exponent",
-        "aten's gradient is y * x ** (y - 1), whose sign is wrong for a negative base once y - 1 "
-        "rounds to an even number.",
-        "gradient",
-        lambda case: (case.operands[0].real < 0) & (case.operands[1].abs() >= 2**24),
-    ),
-    KnownDifference(
-        "exponent of a narrower dtype",
-        "aten's gradient forms y - 1 in the exponent's own dtype, where it rounds or wraps.",
-        "gradient",
-        _inexact_decrement,
-        example=(torch.tensor([3.0], dtype=torch.float64, device="cpu"), [0.1]),
-    ),
-    HALF_PRECISION_BACKWARD,
-]
+_AT_ZERO = KnownDifference(
+    "complex power of zero or to zero",
+    "With a tensor exponent aten takes exp(y * log(x)) even at x = 0 or y = 0.",
+    "value",
+    lambda case: case.dtype.is_complex and (case.operands[0] == 0) | (case.operands[1] == 0),
+)
+_PARITY = KnownDifference(
+    "parity of a huge exponent",
+    "aten's gradient is y * x ** (y - 1), whose sign is wrong for a negative base once y - 1 "
+    "rounds to an even number.",
+    "gradient",
+    lambda case: (case.operands[0].real < 0) & (case.operands[1].abs() >= 2**24),
+)
+_COMPLEX_HALF = KnownRefusal(
+    "a half-precision complex result",
+    "aten has no kernel for it, but needs none for the numbers 0 and 1 as exponent or 1 as base. "
+    "The refs take no such dtype.",
+    "not implemented for torch.b?complex32",
+    (torch.ones(1, dtype=torch.float16, device="cpu"), 0j),
+    lambda x, y: (not torch.is_tensor(y) and y in (0, 1)) or (not torch.is_tensor(x) and x == 1),
+    by="ref",
+)
 
 OPS = [
-    OpSpec(
-        name="pow",
-        op=refs.pow,
-        inplace_variant=refs.pow_,
-        aten="torch.pow",
-        dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
-        oracle=Pointwise(
-            _real_power,
-            complex_formula=lambda x, y: exp(y * log(x)),
-            on_integers=_integer_power,
-            scale=_scale,
-        ),
-        samples=_without_two_bools,
-        bounds=Bounds(value=3, gradient=4, second=8),
-        edges=_EDGES,
+    spec(
+        refs.pow,
+        Pointwise(_real_power, lambda x, y: exp(y * log(x)), _integer_power, scale=_scale),
+        ulp=(3, 4, 8),
+        samples=without_bools(2, ElementwiseSamples([(0.2, 4), (-3, 3)], _samples)),
+        edges=[*_EDGES, *(replace(edge, dtype=torch.complex64) for edge in _COMPLEX_EDGES)],
         harmless=lambda x, y: isinstance(y, (int, float)) and y >= 1,
-        known=_KNOWN,
-        refusals=[
-            KnownRefusal(
-                "a half-precision complex result",
-                "aten has no kernel for it, but needs none for the numbers 0 and 1 as exponent or "
-                "1 as base. The refs take no such dtype.",
-                "not implemented for torch.b?complex32",
-                (torch.ones(1, dtype=torch.float16, device="cpu"), 0j),
-                lambda x, y: (
-                    (not torch.is_tensor(y) and y in (0, 1)) or (not torch.is_tensor(x) and x == 1)
-                ),
-                by="ref",
-            )
+        known=[
+            _takes_a_root,
+            _unrounded_number,
+            _AT_ZERO,
+            _PARITY,
+            _inexact_decrement,
+            half_precision,
         ],
+        refusals=[_COMPLEX_HALF],
         bad_calls=[
-            SHAPE_MISMATCH,
             BadCall(([1, 2], -1), RuntimeError, "negative integer powers", torch.int64),
             BadCall(([1, 2], 200), RuntimeError, "without overflow", torch.int8),
-            BadCall((2, 3), TypeError, "expected a Tensor"),
             refuses(torch.bool, [True], [True]),
         ],
     )

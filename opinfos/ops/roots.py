@@ -1,52 +1,54 @@
-"""sqrt and hypot."""
+"""sqrt and hypot, and the edges of a function whose real domain ends at a branch point."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from math import inf, nan
 
 import sympy
 import torch
 from torch import Tensor
 
 from ... import refs
-from ..differences import KnownDifference
-from ..edges import ANY, Edge, any_nan
-from ..oracles.cases import Case, Scale, Situation
-from ..oracles.pointwise import Pointwise
-from ..samples.draws import BOOL, COMPLEX, FLOATS, INTEGERS, Draws
-from ..samples.regions import ElementwiseSamples, Sample
-from ..spec import Bounds, OpSpec
-from .branches import complex_edges, infinite_slope, outside_domain
-from .common import (
-    HALF_PRECISION_BACKWARD,
-    NUMBER_OPERAND,
-    SHAPE_MISMATCH,
-    inf,
-    nan,
-    nan_operand,
-    refuses,
-    use_the_ref,
-)
+from ..differences import known
+from ..edges import ANY, Edge, Rule, any_nan, at, where
+from ..oracles import Case, Pointwise, Scale, Situation
+from ..samples import Draws, Sample
+from .common import NAN_IN_TORCH, half_precision, nan_operand, nan_where, outside_domain, spec
 
-_SQRT = OpSpec(
-    name="sqrt",
-    op=refs.sqrt,
-    inplace_variant=refs.sqrt_,
-    aten="torch.sqrt",
-    dtypes=BOOL + INTEGERS + FLOATS + COMPLEX,
-    oracle=Pointwise(lambda x: sympy.sqrt(x)),
-    samples=ElementwiseSamples([(0.1, 4)]),
-    bounds=Bounds(value=2, gradient=3, second=6),
-    edges=[
-        nan_operand([nan]),
-        infinite_slope("sqrt", [0], value=lambda x: x),
-        outside_domain("negative", lambda x: x < 0, -1),
-        Edge(
-            "the input is +inf",
-            lambda x: x == inf,
-            ([inf],),
-            "Value and gradient are their limits.",
-            value=inf,
-            gradient=(0,),
+
+def infinite_slope(points: list[float], value: Rule = None) -> Edge:
+    note = "The slope is infinite, so the gradient is 0."
+    return at(points).gives(value, (0,), note, harms=(0,))
+
+
+def complex_edges(points: list[float], on_cut: Callable[..., Tensor], example: float) -> list[Edge]:
+    """`on_cut` takes the real part of a number on the real axis."""
+    ends, dtype = f"{', '.join(map(str, points))} or infinite", torch.complex64
+    is_end = at(points).applies
+    return [
+        where("a complex input is NaN", torch.isnan, [complex(nan, inf)]).gives(
+            nan, ANY, convention="value", dtype=dtype
         ),
+        where(f"a complex input is {ends}", lambda z: is_end(z) | z.isinf(), points).gives(
+            ANY, 0, "The value is torch's, with no gradient.", dtype=dtype
+        ),
+        where(
+            "a complex input is on the branch cut",
+            lambda z: (z.imag == 0) & on_cut(z.real),
+            [example],
+            dtype=dtype,
+        ).gives(ANY, ANY, "Value and gradient are torch's. The sign of the zero chooses the side."),
+    ]
+
+
+_SQRT = spec(
+    refs.sqrt,
+    Pointwise(lambda x: sympy.sqrt(x)),
+    ulp=(2, 3, 6),
+    spans=[(0.1, 4)],
+    edges=[
+        infinite_slope([0], value=lambda x: x),
+        outside_domain("negative", lambda x: x < 0, -1),
+        at([inf]).gives(inf, 0),
         *complex_edges([0], on_cut=lambda x: x < 0, example=-4),
     ],
 )
@@ -54,11 +56,9 @@ _SQRT = OpSpec(
 
 def flat_triangles(draw: Draws) -> Iterator[Sample]:
     """Points at every distance, and at every angle to an axis that the dtype can tell from 0."""
-    if draw.dtype.is_floating_point:
-        limits = torch.finfo(draw.dtype)
-        longer = draw.magnitudes((48,), limits.smallest_normal * limits.eps, limits.max)
-        shorter = longer * draw.magnitudes((48,), limits.eps, 1)
-        yield Sample("whole range", (torch.cat([longer, shorter]), torch.cat([shorter, longer])))
+    longer = draw.magnitudes((48,), draw.least, draw.max)
+    shorter = longer * draw.magnitudes((48,), draw.eps, 1)
+    yield Sample("whole range", (torch.cat([longer, shorter]), torch.cat([shorter, longer])))
 
 
 def _hypot_scale(at: Situation) -> Scale:
@@ -66,64 +66,38 @@ def _hypot_scale(at: Situation) -> Scale:
     return Scale(at.tiny / at.value if at.quantity.kind == "second" else 0.0)
 
 
-def _lost(x: Tensor) -> Tensor:
-    return torch.where(x.isinf(), nan, 0).double()
+def any_infinite(x: Tensor, y: Tensor) -> Tensor:
+    return x.isinf() | y.isinf()
 
 
+@known("gradient", "gradient from the rounded result")
 def _length_out_of_range(case: Case) -> Tensor:
+    """aten divides by the length, which has overflowed or is subnormal."""
     length, limits = torch.hypot(*case.operands), torch.finfo(case.dtype)
     return (length < limits.smallest_normal) | (length > limits.max)
 
 
-_HYPOT = OpSpec(
-    name="hypot",
-    op=refs.hypot,
-    inplace_variant=refs.hypot_,
-    aten="torch.hypot",
-    dtypes=FLOATS,
-    oracle=Pointwise(lambda x, y: sympy.sqrt(x**2 + y**2), scale=_hypot_scale, cancels=True),
-    samples=ElementwiseSamples([(-4, 4), (-4, 4)], flat_triangles),
-    bounds=Bounds(value=2, gradient=4, second=8),
+_HYPOT = spec(
+    refs.hypot,
+    Pointwise(lambda x, y: sympy.sqrt(x**2 + y**2), scale=_hypot_scale, cancels=True),
+    ulp=(2, 4, 8),
+    floats=flat_triangles,
     edges=[
-        Edge(
+        where(
             "one operand is NaN and the other infinite",
-            lambda x, y: any_nan(x, y) & (x.isinf() | y.isinf()),
-            ([inf], [nan]),
-            "The value is NaN. torch's is inf, as in C.",
-            value=nan,
-            gradient=(ANY, ANY),
-            convention="value",
-        ),
+            lambda x, y: any_nan(x, y) & any_infinite(x, y),
+            [inf],
+            [nan],
+        ).gives(nan, ANY, "torch's is inf, as in C.", convention="value"),
         nan_operand([nan], [1]),
-        Edge(
-            "both operands are 0",
-            lambda x, y: (x == 0) & (y == 0),
-            ([0], [0]),
-            "The value is 0, with no gradient. torch's gradient is NaN.",
-            value=0,
-            gradient=(0, 0),
-            cure=use_the_ref("hypot"),
-            harms=(0, 1),
-        ),
-        Edge(
-            "an operand is infinite",
-            lambda x, y: x.isinf() | y.isinf(),
-            ([-inf, inf], [1, inf]),
-            "The value is inf. The gradient of an infinite operand is NaN, as in torch.",
-            value=inf,
-            gradient=(lambda x, y: _lost(x), lambda x, y: _lost(y)),
+        at([0], [0]).gives(0, 0, NAN_IN_TORCH, harms=(0, 1)),
+        where("an operand is infinite", any_infinite, [-inf, inf], [1, inf]).gives(
+            inf,
+            (lambda x, y: nan_where(x.isinf()), lambda x, y: nan_where(y.isinf())),
+            "The gradient of an infinite operand is NaN, as in torch.",
         ),
     ],
-    known=[
-        KnownDifference(
-            "gradient from the rounded result",
-            "aten divides by the length, which has overflowed or is subnormal.",
-            "gradient",
-            _length_out_of_range,
-        ),
-        HALF_PRECISION_BACKWARD,
-    ],
-    bad_calls=[SHAPE_MISMATCH, NUMBER_OPERAND, refuses(torch.int64, [1], [1])],
+    known=[_length_out_of_range, half_precision],
 )
 
 OPS = [_SQRT, _HYPOT]

@@ -1,22 +1,36 @@
 """A sample bound to its op: the operands, the directions to differentiate in, and the answers."""
 
 import functools
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..edges import ANY, Edge, Rule, apply_rule
-from ..samples.draws import HALVES
+from ..edges import ANY, Edge, Rule
+from ..samples.draws import HALVES, is_inexact
 from .expected import VALUE, Expected, Quantity
 
 
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def to(self, device: Any) -> "Arguments":
+        """With a copy of each tensor."""
+
+        def moved(x: Any) -> Any:
+            return x.detach().to(device, copy=True) if isinstance(x, Tensor) else x
+
+        return Arguments((*map(moved, self.args),), {k: moved(x) for k, x in self.kwargs.items()})
+
+
+def operands_of(formula: Callable[..., Any]) -> list[str]:
+    """Arguments with defaults are parameters, not operands."""
+    return [p.name for p in inspect.signature(formula).parameters.values() if p.default is p.empty]
 
 
 @dataclass(frozen=True)
@@ -28,7 +42,7 @@ class Scale:
     amplification: Tensor | float = 1.0
     """How many ULP of the result one rounding of an intermediate is worth."""
     overflows: Tensor | bool = False
-    """Where an intermediate overflows, so that an elementwise result may be infinite."""
+    """Where an intermediate overflows, so that the result may be infinite, or for a row NaN."""
 
 
 @dataclass(frozen=True)
@@ -36,39 +50,46 @@ class Situation:
     """What an op's `scale` function is given. The tensors broadcast against each other."""
 
     quantity: Quantity
+    """Its `kind` is "value", "gradient", "tangent" or "second", and `by` lists the operands."""
     exact: Tensor
     value: Tensor
-    slopes: Sequence[Tensor]
-    operands: Sequence[Tensor]
-    tiny: float
-    """The smallest normal number. An intermediate below it has lost precision."""
+    slopes: Mapping[int, Tensor]
+    operands: Sequence[Any]
+    """What an edge takes. For an op over rows each tensor has the rows along dimension 0."""
+    dtype: torch.dtype
+    direction: Any = None
+    """In an op over rows, the direction of forward mode and of the second derivative."""
+
+    @property
+    def tiny(self) -> float:
+        """The smallest normal number. An intermediate below it has lost precision."""
+        return torch.finfo(torch.promote_types(self.dtype, torch.float32)).smallest_normal
+
+    @property
+    def eps(self) -> float:
+        """That of the intermediates."""
+        return torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
 
 
 def plain_scale(at: Situation) -> Scale:
     return Scale()
 
 
-def exponential_tail(exact: Tensor) -> Tensor:
-    """A result near `exp(-t)` carries the rounding of t, which is worth t ULP."""
-    return 1 - exact.abs().log().clamp(-750, 0)
-
-
 class Case(ABC):
     """One call of an op. `dtype` is that of its result."""
 
-    def __init__(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> None:
-        self.call, self.dtype = call, dtype
+    def __init__(
+        self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge], order: int
+    ) -> None:
+        self.call, self.dtype, self.order = call, dtype, order
         self.edges = [edge for edge in edges if edge.dtype.is_complex == dtype.is_complex]
 
     @property
     def differentiable(self) -> list[int]:
         """The positions of the arguments that have a gradient."""
-        if not (self.dtype.is_floating_point or self.dtype.is_complex):
-            return []
+        tensors = [(i, x) for i, x in enumerate(self.call.args) if isinstance(x, Tensor)]
         return [
-            position
-            for position, x in enumerate(self.call.args)
-            if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+            i for i, x in tensors if self.order and is_inexact(self.dtype) and is_inexact(x.dtype)
         ]
 
     @property
@@ -107,6 +128,15 @@ class Case(ABC):
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         """The elements of a quantity that depend on any of the marked points."""
 
+    def matches(self, arguments: Sequence[Any]) -> Iterator[tuple[Edge, Tensor]]:
+        """Each edge that applies somewhere, with where it does and no earlier one."""
+        claimed = torch.tensor(False)
+        for edge in (edge for edge in self.edges if not edge.before_promotion):
+            where = edge.applies(*arguments) & ~claimed
+            if where.any():
+                claimed = claimed | where
+                yield edge, where
+
     def lies_on(self, edge: Edge) -> bool:
         """False for an op that has no edge table."""
         return False
@@ -127,15 +157,22 @@ class Case(ABC):
         """For each element of the result, the input to plot its error against."""
 
 
-def with_rule(
-    expected: Expected, where: Tensor, rule: Rule, operands: Sequence[Tensor], is_value: bool
+def with_edge(
+    expected: Expected,
+    edge: Edge,
+    by: tuple[int, ...],
+    where: Tensor,
+    operands: Sequence[Any],
+    rule: Rule,
 ) -> Expected:
-    """Apply one rule of an edge. A computed gradient may be rounded; all else is exact."""
+    """Apply one rule of an edge. A computed derivative may be rounded; all else is exact."""
+    if edge.convention == "value" or (edge.convention and by):
+        expected = expected.by_convention(where)
     if rule is None:
         return expected
     if rule is ANY:
         return expected.only(~where)
-    answer = apply_rule(rule, *operands)
-    if is_value and expected.dtype.is_floating_point:
+    answer = rule(*operands) if callable(rule) else torch.tensor(rule, dtype=torch.float64)
+    if not by and expected.dtype.is_floating_point:
         answer = answer.to(expected.dtype)
-    return expected.ruled(where, answer, is_value or not callable(rule))
+    return expected.ruled(where, answer, not by or not callable(rule))

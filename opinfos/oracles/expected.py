@@ -1,6 +1,7 @@
 """Exact answers, and distances from them in ULP."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -17,6 +18,11 @@ class Quantity(NamedTuple):
 
     kind: Kind
     by: tuple[int, ...] = ()
+
+    @property
+    def is_like_result(self) -> bool:
+        """Whether it has the result's shape. If not, it has that of its last operand."""
+        return self.kind in ("value", "tangent")
 
 
 VALUE = Quantity("value")
@@ -202,19 +208,21 @@ class Expected:
         """The gradient of an operand that was broadcast. Each term adds its own ULP."""
         if self.value.numel() == shape.numel():
             return self.map(lambda x: x.reshape(shape))
-        total = self.value.sum_to_size(shape)
+        return self.summed(lambda x: x.sum_to_size(shape))
+
+    def summed(self, total: Callable[[Tensor], Tensor]) -> Self:
         units = torch.where(self.value == 0, self.unit, self.unit.fmax(ulp(self.value, self.dtype)))
-        fits = self.value.abs().sum_to_size(shape) < torch.finfo(self.dtype).max
+        fits = total(self.value.abs()) < torch.finfo(self.dtype).max
         return replace(
             self,
-            value=total,
-            unit=units.sum_to_size(shape),
-            remainder=torch.zeros(shape, dtype=torch.float64),
-            stated=((~self.stated).sum_to_size(shape) == 0) & fits,
-            convention=self.convention.sum_to_size(shape) > 0,
-            raised=self.raised.sum_to_size(shape) > 0,
-            weight=self.weight.sum_to_size(shape),
+            value=total(self.value),
+            unit=total(units),
+            remainder=torch.zeros(fits.shape, dtype=torch.float64),
+            stated=(total(~self.stated) == 0) & fits,
+            convention=total(self.convention) > 0,
+            raised=total(self.raised) > 0,
+            weight=total(self.weight),
             # Two infinite terms can have opposite signs.
-            indeterminate=(self.indeterminate | self.overflows).sum_to_size(shape) > 0,
-            overflows=self.overflows.sum_to_size(shape) > 0,
+            indeterminate=total(self.indeterminate | self.overflows) > 0,
+            overflows=total(self.overflows) > 0,
         )

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ..edges import Edge
-from .cases import Arguments
+from .cases import Arguments, Case
 from .directions import fractions, signs
-from .expected import Expected, Quantity, widest
+from .expected import VALUE, Expected, Quantity, widest
 from .pointwise import Pointwise, PointwiseCase
+from .rowwise import Rows, Rowwise, RowwiseCase
 
 Named = dict[str, Any]
 
@@ -27,6 +28,19 @@ class Loss:
 
     like: Callable[..., Tensor]
     """The function of `torch.nn.functional` whose arguments the samples have."""
+    term: Any
+    """The oracle of each element's or row's loss."""
+
+    @property
+    def operand_names(self) -> list[str]:
+        return list(self.term.operand_names)
+
+    @property
+    def order(self) -> int:
+        return int(self.term.order)
+
+    def describe(self) -> str:
+        return f"{self.term.describe()}, before the reduction"
 
     def named(self, call: Arguments) -> Named:
         """Every argument, with the `reduction` that the legacy ones stand for."""
@@ -40,63 +54,24 @@ class Loss:
             named["reduction"] = "sum" if named["size_average"] is False else "mean"
         return named
 
+    def through(self, names: str, keyword: str | None = None) -> Callable[..., Tensor]:
+        """For an aten op that takes these arguments, with the reduction as a number."""
 
-def working_dtype(named: Named) -> torch.dtype:
+        def through(kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            named = self.named(Arguments(args, kwargs))
+            named["reduction"] = {"none": 0, "mean": 1}.get(named["reduction"], 2)
+            keywords = {keyword: named[keyword]} if keyword else {}
+            result = kernel(*(named[name] for name in names.split()), **keywords)
+            return result / len(args[0]) if named["per_batch"] else result
+
+        return through
+
+
+def working_dtype(*arguments: Any) -> torch.dtype:
     """Half types compute in float32, and a 0-d tensor has no say beside one with dimensions."""
-    floats = [x for x in named.values() if isinstance(x, Tensor) and x.is_floating_point()]
+    floats = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
     dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
     return functools.reduce(torch.promote_types, dtypes, torch.float32)
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """From terms of the shape `terms` to the result."""
-
-    terms: torch.Size
-    sums: bool
-    divisor: Tensor
-
-    @classmethod
-    def of(cls, named: Named, terms: torch.Size, count: Tensor | int) -> "Reduction":
-        divisor = count if named["reduction"] in ("mean", "elementwise_mean") else 1
-        divisor = divisor * (len(named["input"]) if named["per_batch"] else 1)
-        return cls(terms, named["reduction"] != "none", torch.as_tensor(divisor).double())
-
-    @property
-    def _factor(self) -> Tensor:
-        return self.divisor.reciprocal().where(self.divisor != 0, 0)
-
-    def cotangent(self, of_terms: Tensor, dtypes: Sequence[torch.dtype]) -> Tensor:
-        return signs(()) * fractions((), dtypes) if self.sums else of_terms
-
-    def upstream(self, cotangent: Tensor) -> Tensor:
-        """What reaches each term."""
-        return (cotangent * self._factor).expand(self.terms)
-
-    def __call__(self, terms: Expected, is_value: bool) -> Expected:
-        """The value, or a tangent. Each term adds its own ULP."""
-        total = terms
-        if self.sums:
-            wide = torch.promote_types(terms.dtype, torch.float32)
-            terms = replace(terms, dtype=wide).overflowed()
-            total = replace(terms.summed_to(torch.Size()), dtype=total.dtype)
-            special = terms.stated.all() & ~terms.value.isfinite().all()
-            total = total.ruled(special, total.value, exact=True)
-        if not self.sums and self.divisor == 1:
-            return total
-        mean = total.times(self._factor).ruled(
-            total.stated & total.value.isnan(), total.value, True
-        )
-        nothing = (self.divisor == 0).expand(mean.value.shape)
-        if is_value:
-            mean = mean.ruled(nothing, torch.tensor(torch.nan).double(), exact=True)
-        return mean.by_convention(nothing)
-
-    def by_term(self, result: Tensor) -> Tensor:
-        return result.expand(self.terms)
-
-    def touched(self, terms: Tensor) -> Tensor:
-        return terms.any() if self.sums else terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,71 +80,110 @@ class ElementwiseLoss(Loss):
     """Of the input and the target. Its parameters are the loss's of the same names, and may be
     tensors."""
 
-    @property
-    def operand_names(self) -> list[str]:
-        return self.term.operand_names
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
+        return _ElementwiseLossCase(self, call, dtype, edges)
 
-    def describe(self) -> str:
-        return f"{self.term.describe()}, for each element before the reduction"
 
-    def bind(
-        self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
-    ) -> "ElementwiseLossCase":
-        return ElementwiseLossCase(self, call, dtype, edges)
+@dataclass(frozen=True, eq=False)
+class RowLoss(Loss):
+    term: Rowwise
+    """Its `arrange` takes the loss's arguments by name."""
 
-    def operands(self, named: Named) -> list[Tensor]:
-        """The arguments of the term, broadcast, in the dtype that arithmetic runs in."""
-        parameters = list(inspect.signature(self.term.formula).parameters.values())[2:]
-        given = [named["input"], named["target"]]
-        given += [p.default if named[p.name] is None else named[p.name] for p in parameters]
-        dtype, device = working_dtype(named), named["input"].device
-        return list(
-            torch.broadcast_tensors(*(torch.as_tensor(x).detach().to(device, dtype) for x in given))
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
+        return _RowLossCase(self, call, dtype, edges)
+
+
+class _Reduced(Case):
+    """The case of the terms, which have the shape `shape`, and then their reduction."""
+
+    shape: torch.Size
+    _solve_for: Callable[[Tensor], dict[Quantity, Expected]]
+
+    def _reduce(self, named: Named, count: Tensor | None) -> None:
+        divisor = self.shape.numel() if count is None else count
+        divisor = divisor if named["reduction"] in ("mean", "elementwise_mean") else 1
+        divisor = divisor * (len(named["input"]) if named["per_batch"] else 1)
+        self.sums, self.divisor = named["reduction"] != "none", torch.as_tensor(divisor).double()
+        self.factor = self.divisor.reciprocal().where(self.divisor != 0, 0)
+        if self.sums:
+            self.cotangent = signs(()) * fractions((), self.gradient_dtypes)
+
+    def _solve(self) -> dict[Quantity, Expected]:
+        answers = self._solve_for((self.cotangent * self.factor).expand(self.shape))
+        return {q: self._total(q, x) if q.is_like_result else x for q, x in answers.items()}
+
+    def _total(self, quantity: Quantity, terms: Expected) -> Expected:
+        """Each term adds its own ULP."""
+        total = terms
+        if self.sums:
+            wide = torch.promote_types(terms.dtype, torch.float32)
+            terms = replace(terms, dtype=wide).overflowed()
+            total = replace(terms.summed_to(torch.Size()), dtype=total.dtype)
+            special = terms.stated.all() & ~terms.value.isfinite().all()
+            total = total.ruled(special, total.value, exact=True)
+        elif self.divisor == 1:
+            return total
+        nothing = self.divisor == 0
+        is_nan = (total.stated & total.value.isnan()) | (nothing & (quantity == VALUE))
+        mean = total.times(self.factor).ruled(is_nan, torch.tensor(torch.nan), exact=True)
+        return mean.by_convention(nothing)
+
+    def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
+        touched = super().touched(points, quantity)
+        return (
+            touched.any() | (points is True) if self.sums and quantity.is_like_result else touched
         )
 
+    def by_point(self, result: Tensor) -> Tensor:
+        return super().by_point(result.expand(self.shape))
 
-class ElementwiseLossCase(PointwiseCase):
+    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
+        return [] if self.sums else super().excerpts(quantity, index)
+
+    def abscissa(self) -> Tensor:
+        return super().abscissa().mean() if self.sums else super().abscissa()
+
+
+class _ElementwiseLossCase(_Reduced, PointwiseCase):
     def __init__(
-        self, oracle: ElementwiseLoss, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
+        self, loss: ElementwiseLoss, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
-        named = oracle.named(call)
-        super().__init__(oracle.term, Arguments(call.args[:2], {}), dtype, edges)
-        self.call, self.named, self.parameters = call, named, []
-        self._given = [x.cpu() for x in oracle.operands(named)]
-        self.operands = [widest(x) for x in self._given]
-        del self._extreme
-        self.reduction = Reduction.of(named, self.shape, self.shape.numel())
-        self.cotangent = self.reduction.cotangent(self._cotangent(), self.gradient_dtypes)
+        super().__init__(loss.term, Arguments(call.args[:2], {}), dtype, edges)
+        named = loss.named(call.to("cpu"))
+        parameters = list(inspect.signature(loss.term.formula).parameters.values())[2:]
+        given = [named["input"], named["target"]]
+        given += [p.default if named[p.name] is None else named[p.name] for p in parameters]
+        working = working_dtype(*named.values())
+        self._given = torch.broadcast_tensors(*(torch.as_tensor(x).to(working) for x in given))
+        self.call, self.operands, self.parameters = call, [widest(x) for x in self._given], []
+        self.cotangent = self._cotangent()
+        self._reduce(named, None)
 
     @property
     def differentiable(self) -> list[int]:
         return [0, 1]
 
-    def _solve(self) -> dict[Quantity, Expected]:
-        answers = self._solve_for(self.reduction.upstream(self.cotangent))
-        return {
-            quantity: self.reduction(x, quantity.kind == "value")
-            if quantity.kind in ("value", "tangent")
-            else x
-            for quantity, x in answers.items()
-        }
-
     def _arguments(self) -> list[Tensor]:
-        return [*self._given, self.reduction.divisor]
-
-    def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
-        touched = super().touched(points, quantity)
-        is_result = quantity.kind in ("value", "tangent")
-        return self.reduction.touched(touched) if is_result else touched
-
-    def by_point(self, result: Tensor) -> Tensor:
-        return self.reduction.by_term(result)
+        return [*self._given, self.divisor]
 
     def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         # An excerpt would leave a weight that came by keyword at its full size.
         weighted = any(isinstance(x, Tensor) for x in self.call.kwargs.values())
-        return [] if self.reduction.sums or weighted else super().excerpts(quantity, index)
+        return [] if weighted else super().excerpts(quantity, index)
 
-    def abscissa(self) -> Tensor:
-        x = self.operands[0]
-        return x.mean() if self.reduction.sums else x
+
+class _RowLossCase(_Reduced, RowwiseCase):
+    def __init__(
+        self, loss: RowLoss, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
+    ) -> None:
+        self.loss = loss
+        super().__init__(loss.term, call, dtype, edges)
+        sizes = fractions(self.factors.shape, self.gradient_dtypes).where(self.moderate, 1)
+        self.cotangent = self._as_result(self.factors * sizes)
+        self._reduce(loss.named(call), self.given.count)
+
+    def _arranged(self, *args: Any, **kwargs: Any) -> Rows:
+        return self.oracle.rows(**self.loss.named(Arguments(args, kwargs)))
+
+    def _edge_arguments(self, operands: Sequence[Tensor]) -> list[Any]:
+        return [*super()._edge_arguments(operands), self.divisor]

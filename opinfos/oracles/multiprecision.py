@@ -1,4 +1,4 @@
-"""Running sympy expressions in mpmath, and bringing the results back as tensors."""
+"""Computing in mpmath, and bringing the results back as tensors."""
 
 import functools
 import math
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mpmath
-import sympy
 import torch
 from torch import Tensor
 
@@ -63,14 +62,12 @@ def _exp_at(x: Any, precision: int) -> Any:
     return mpmath.exp(x)
 
 
-def _log(x: Any) -> Any:
+def exp(x: Any) -> Any:
+    return _exp_at(x, mpmath.mp.prec)
+
+
+def log(x: Any) -> Any:
     # Near the unit circle mpmath adds the parts' squares exactly, which can exhaust memory.
     if isinstance(x, mpmath.mpc) and abs(mpmath.mag(x.real) - mpmath.mag(x.imag)) > 2**16:
         return mpmath.mpc(mpmath.log(abs(x)), mpmath.arg(x))
     return mpmath.log(x)
-
-
-def in_mpmath(symbols: Sequence[Any], expression: Any, cse: bool = False) -> Any:
-    """A function that evaluates the expression at mpmath's current precision."""
-    overrides = {"exp": lambda x: _exp_at(x, mpmath.mp.prec), "log": _log}
-    return sympy.lambdify(symbols, expression, [overrides, "mpmath"], cse=cse)

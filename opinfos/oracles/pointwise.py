@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ..edges import Edge
-from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
+from ..samples.draws import is_inexact
+from .cases import Arguments, Case, Scale, Situation, operands_of, plain_scale, with_edge
 from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
 from .expected import VALUE, Expected, Quantity, widest
-from .multiprecision import RAISED, Rounded, in_mpmath, round_number, working_precision
+from .multiprecision import RAISED, Rounded, exp, log, round_number, working_precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Pointwise:
     rounds_parameters: bool = False
     """The parameters become values of the result, and so have its dtype."""
     order: int = 2
-    """The highest derivative to work out."""
+    """0 for an op with no gradient, and 1 for one with a backward alone."""
 
     def __post_init__(self) -> None:
         for parameter in inspect.signature(self.formula).parameters.values():
@@ -52,8 +53,7 @@ class Pointwise:
 
     @functools.cached_property
     def operand_names(self) -> list[str]:
-        parameters = inspect.signature(self.formula).parameters.values()
-        return [p.name for p in parameters if p.default is p.empty]
+        return operands_of(self.formula)
 
     @functools.cached_property
     def defaults(self) -> list[Any]:
@@ -96,10 +96,10 @@ def _as_tensor(x: Any) -> Tensor:
 @functools.cache
 def _compiled(oracle: Pointwise, is_complex: bool) -> list[Any]:
     symbols, expression = oracle.expression(is_complex)
-    return [
-        in_mpmath(symbols, functools.reduce(sympy.diff, (symbols[i] for i in by), expression))
-        for by in oracle.partials
+    partials = [
+        functools.reduce(sympy.diff, (symbols[i] for i in by), expression) for by in oracle.partials
     ]
+    return [sympy.lambdify(symbols, x, [{"exp": exp, "log": log}, "mpmath"]) for x in partials]
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -122,7 +122,7 @@ class PointwiseCase(Case):
     def __init__(
         self, oracle: Pointwise, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
-        super().__init__(call, dtype, edges)
+        super().__init__(call, dtype, edges, oracle.order)
         self.oracle = oracle
         self.given = [x.cpu() for x in oracle.given(call.args)]
         self.operands = torch.broadcast_tensors(*(widest(x.to(dtype)) for x in self.given))
@@ -133,11 +133,9 @@ class PointwiseCase(Case):
             default if x is None else x.real if isinstance(x, complex) else x
             for x, default in itertools.zip_longest(extra, oracle.defaults)
         ]
-        limits = torch.finfo(
-            dtype if dtype.is_floating_point or dtype.is_complex else torch.float32
-        )
+        limits = torch.finfo(dtype if is_inexact(dtype) else torch.float32)
         self.parameters = [x(limits) if callable(x) else x for x in self.parameters]
-        if oracle.rounds_parameters and (dtype.is_floating_point or dtype.is_complex):
+        if oracle.rounds_parameters and is_inexact(dtype):
             self.parameters = [_as_tensor(x).to(dtype.to_real()).item() for x in self.parameters]
 
     def _cotangent(self) -> Tensor:
@@ -157,14 +155,11 @@ class PointwiseCase(Case):
         else:
             # The gradient of a broadcast operand is a sum, which stays exact for an exact op.
             sizes = sizes.clamp(0.5, 2)
-        return sizes.where(self._extreme.sum_to_size(shape) == 0, 1) * signs(shape, phase)
-
-    @functools.cached_property
-    def _extreme(self) -> Tensor:
-        return ~is_moderate(torch.stack(list(self.operands))).all(0)
+        extreme = ~is_moderate(torch.stack(list(self.operands))).all(0)
+        return sizes.where(extreme.sum_to_size(shape) == 0, 1) * signs(shape, phase)
 
     def _solve(self) -> dict[Quantity, Expected]:
-        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+        if not is_inexact(self.dtype):
             return {VALUE: self._solve_integers()}
         return self._solve_for(self.cotangent)
 
@@ -218,15 +213,14 @@ class PointwiseCase(Case):
             by: Rounded.stack([answer[n] for answer in answers], self.shape, self.dtype.is_complex)
             for n, by in enumerate(wanted)
         }
-        slopes = [exact[by].value for by in wanted if len(by) == 1]
+        slopes = {by[0]: exact[by].value for by in wanted if len(by) == 1}
         arguments = self._arguments()
         partials = {}
         for by, rounded in exact.items():
             quantity = Quantity(("value", "gradient", "second")[len(by)], by)
             tracked = quantity._replace(by=tuple(i for i in by if i in self.differentiable))
             dtype = self.coarsest_dtype(tracked)
-            tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).smallest_normal
-            at = Situation(quantity, rounded.value, exact[()].value, slopes, arguments, tiny)
+            at = Situation(quantity, rounded.value, exact[()].value, slopes, arguments, dtype)
             scale = self.oracle.scale(at)
             near = Expected.near(rounded, dtype, scale.floor, scale.amplification)
             partials[by] = replace(near, overflows=near.overflows | scale.overflows)
@@ -237,24 +231,12 @@ class PointwiseCase(Case):
     def _with_edges(
         self, partials: dict[tuple[int, ...], Expected], arguments: Sequence[Tensor]
     ) -> dict[tuple[int, ...], Expected]:
-        unclaimed = torch.ones(self.shape, dtype=torch.bool)
-        for edge in self.edges:
-            if edge.before_promotion:
-                where = self._before_promotion(edge)
-            else:
-                where = edge.applies(*arguments) & unclaimed
-                unclaimed = unclaimed & ~where
-            if not where.any():
-                continue
+        early = [
+            (edge, self._before_promotion(edge)) for edge in self.edges if edge.before_promotion
+        ]
+        for edge, where in (*early, *self.matches(arguments)):
             for by, expected in partials.items():
-                if len(by) == 2:
-                    rule = edge.second_rule(*by)
-                else:
-                    rule = edge.gradient_rule(by[0]) if by else edge.value
-                expected = with_rule(expected, where, rule, arguments, is_value=not by)
-                if edge.convention == "value" or (edge.convention and by):
-                    expected = expected.by_convention(where)
-                partials[by] = expected
+                partials[by] = with_edge(expected, edge, by, where, arguments, edge.rule(by))
         return partials
 
     def _rough(self, partials: dict[tuple[int, ...], Expected], order: int) -> Tensor:
@@ -271,7 +253,7 @@ class PointwiseCase(Case):
 
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         mask = torch.as_tensor(points).expand(self.shape)
-        if quantity.kind in ("value", "tangent"):
+        if quantity.is_like_result:
             return mask
         return mask.sum_to_size(self.call.args[quantity.by[-1]].shape) > 0
 
@@ -298,10 +280,8 @@ class PointwiseCase(Case):
         return result
 
     def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
-        if quantity.kind in ("gradient", "second"):
-            shape = self.call.args[quantity.by[-1]].shape
-            if shape != self.shape:
-                return []
+        if not quantity.is_like_result and self.call.args[quantity.by[-1]].shape != self.shape:
+            return []
 
         def repeated(x: Any, count: int) -> Any:
             if not isinstance(x, Tensor) or x.ndim == 0:

@@ -1,108 +1,162 @@
-"""The exact oracle of an op over a dimension, whose result is a function of `sum(exp(x))`."""
+"""The exact oracle of an op over rows: a NumPy formula for one row, run on dual numbers."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import sympy
 import torch
 from torch import Tensor
 
 from ..edges import ANY, Edge, Rule
-from ..samples.draws import LENGTHS
-from .cases import Arguments, Case, Scale, Situation, plain_scale, with_rule
+from ..samples.draws import LENGTHS, reversed_dims
+from .cases import Arguments, Case, Scale, Situation, operands_of, plain_scale, with_edge
 from .directions import fractions, is_moderate, powers_of_two, second_occurrences, signs
+from .duals import solve_row
 from .expected import VALUE, Expected, Quantity, ulp, widest
 from .multiprecision import Rounded
-from .row_sums import GRADIENT, SECOND, TANGENT, solve_row
+
+
+class Rows(NamedTuple):
+    """A call, taken apart into rows that do not depend on each other."""
+
+    operands: Sequence[Tensor]
+    """The op's first arguments, with the rows along dimension 0. An element may be in several."""
+    parameters: Sequence[Any] = ()
+    """What else the formula takes: numbers, and tensors with the rows along dimension 0."""
+    shape: Sequence[int] | None = None
+    """Of a result that holds the rows' results in order. None if it is laid out as the input."""
+    excerpt: Callable[[Any], tuple[Any, ...]] | None = None
+    """From an index into the rows to the first arguments of a call on those alone."""
+    count: Tensor | None = None
+    """What a loss's mean divides by, if not by the number of rows."""
+
+
+def rows_along(x: Tensor, dim: Any, keepdim: bool | None = None) -> Rows:
+    """Rows along one dimension or several, where none means all. `keepdim` marks a reduction."""
+    dims = [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
+    dims = [d % x.ndim for d in dims] if x.ndim else []
+    others = [d for d in range(x.ndim) if d not in dims]
+    sizes = [math.prod(x.shape[d] for d in group) for group in (others, dims)]
+    rows = x.permute([*others, *dims]).reshape(sizes)
+    shape = [1 if d in dims else n for d, n in enumerate(x.shape) if keepdim or d in others]
+    return Rows([rows], (), None if keepdim is None else shape, lambda n: (rows[n], -1))
+
+
+def sums_of_others(rows: Tensor) -> Tensor:
+    """For a `scale`: each element's sum of the rest of its row, found with no subtraction."""
+    before = torch.nn.functional.pad(rows.cumsum(1), (1, -1))
+    return before + torch.nn.functional.pad(rows.flip(1).cumsum(1), (1, -1)).flip(1)
 
 
 @dataclass(frozen=True, eq=False)
 class Rowwise:
-    """An op called as `op(x, dim, ...)`."""
+    """An op whose results each come from one row. Edges take what the formula takes, as tensors
+    with all the rows, and answer for each row."""
 
-    formula: Callable[[Any, Any], Any]
-    """From the sympy symbols of one element and of the sum of the terms, to one result."""
-    outputs: Literal["one", "each", "prefix"]
+    formula: Callable[..., Any]
+    """From one row's operands and parameters, as NumPy arrays of exact numbers, to its results."""
+    outputs: Literal["one", "each", "prefix"] = "each"
     """A row gives one result, one for each element, or one for each prefix."""
-    term: Callable[[Any], Any] = sympy.exp
+    arrange: Callable[..., Rows] | None = None
+    """From the op's arguments to its `Rows`, unless it is called as `op(x, dim, ...)`. It may move
+    and repeat the elements of an operand, but not compute with them."""
     scale: Callable[[Situation], Scale] = plain_scale
+    own_terms: bool = False
+    """A derivative that is a sum has the ULP of its terms' total size. Those are the formula's
+    terms, unless a row has one result and `scale` gives a floor for an upstream gradient of 1."""
+    moderate_from: float = 2.0**-6
+    """Beside a smaller element, a large upstream gradient may take a sound step out of range."""
+    order: int = 2
+    """0 for an op with no gradient, and 1 for one with a backward alone."""
 
     @property
     def operand_names(self) -> list[str]:
-        return ["x"]
+        return operands_of(self.formula)
 
     def describe(self) -> str:
-        x, total = sympy.symbols("x total")
-        scope = "the row so far" if self.outputs == "prefix" else "the row"
-        return f"{self.formula(x, total)}, where total is the sum of {self.term(x)} over {scope}"
+        return " ".join((self.formula.__doc__ or "").split())
 
     def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> "RowwiseCase":
         return RowwiseCase(self, call, dtype, edges)
 
-    def dims(self, args: Sequence[Any]) -> list[int]:
-        ndim, dim = args[0].ndim, args[1]
-        dims = [dim] if isinstance(dim, int) else list(dim) or list(range(ndim))
-        return [d % ndim for d in dims] if ndim else []
+    def rows(self, *args: Any, **kwargs: Any) -> Rows:
+        if self.arrange is not None:
+            return self.arrange(*args, **kwargs)
+        keepdim = args[2:3] == (True,) if self.outputs == "one" else None
+        return rows_along(args[0], args[1], keepdim)
 
-    def rows(self, x: Tensor, dims: Sequence[int]) -> Tensor:
-        """`x` as a matrix with one row for each sum."""
-        others = [d for d in range(x.ndim) if d not in dims]
-        shape = [math.prod(x.shape[d] for d in group) for group in (others, dims)]
-        return x.permute([*others, *dims]).reshape(shape)
+
+def _matrix(rows: Tensor) -> Tensor:
+    return rows.reshape(len(rows), rows.shape[1:].numel())
+
+
+def _inverse(x: Any, places: Tensor) -> Tensor | None:
+    """Where each element of an operand is in the rows, if each is there just once."""
+    ordered, inverse = places.flatten().sort()
+    whole = isinstance(x, Tensor) and ordered.equal(torch.arange(x.numel()))
+    return inverse.view(x.shape) if whole else None
 
 
 class RowwiseCase(Case):
     """In most rows the cotangent and the tangent pick one element each. The number compared is
     then one entry of the Jacobian or Hessian, so a lost tail shows.
 
-    In every second short, moderate row they are dense, and a derivative has its terms' ULP.
+    In every second short, moderate row they are dense. So is every tangent of an op with several
+    operands, or whose rows share elements.
     """
 
     def __init__(
         self, oracle: Rowwise, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
-        super().__init__(call, dtype, edges)
-        self.oracle, self.dims = oracle, oracle.dims(call.args)
-        x = widest(call.args[0].to(dtype))
-        self.operands = [x]
-        self.rows = oracle.rows(x, self.dims)
-        count, length = self.rows.shape
-        keeps = len(call.args) > 2 and call.args[2] is True
-        self.shape = x.shape
-        if oracle.outputs == "one":
-            sizes = [1 if d in self.dims else n for d, n in enumerate(x.shape)]
-            self.shape = torch.Size(n for d, n in enumerate(sizes) if keeps or d not in self.dims)
+        super().__init__(call, dtype, edges, oracle.order)
+        self.oracle = oracle
+        if call.args[0].is_complex() and not dtype.is_complex:
+            dtype, self.edges = dtype.to_complex(), list(edges)
+        (*args,), kwargs = call.to("cpu")
+        self.given = given = self._arranged(*args, **kwargs)
+        self.operands = [widest(args[0].to(dtype))]
+        self.arguments = [widest(given.operands[0].to(dtype)), *map(widest, given.operands[1:])]
+        self.rows, self.parameters = _matrix(self.arguments[0]), list(given.parameters)
 
+        # Arranging the elements' numbers tells where each element of a row came from.
+        for i in {0, *self.differentiable}:
+            args[i] = torch.arange(args[i].numel(), dtype=torch.float64).view(args[i].shape)
+        self.places = [_matrix(x).long() for x in self._arranged(*args, **kwargs).operands]
+        self.shape = args[0].shape if given.shape is None else torch.Size(given.shape)
+        self.inverses = [*map(_inverse, args, self.places)]
+        self.picks = len(self.places) == 1 and self.inverses[0] is not None
+        self._choose_directions()
+
+    def _arranged(self, *args: Any, **kwargs: Any) -> Rows:
+        return self.oracle.rows(*args, **kwargs)
+
+    def _choose_directions(self) -> None:
+        count, length = self.rows.shape
+        width = self.shape.numel() // count if count else 1 if self.given.shape else length
         # The largest element is the delicate one, so half of the picks go there.
         number = torch.arange(count)
         largest = self.rows.real.argmax(1) if length else number * 0
-        other = (length - 1 - number // 4) % max(length, 1)
-        last = max(length - 1, 0)
-        delicate = last if oracle.outputs == "prefix" else largest
-        self.picked_output = torch.where(number % 2 == 0, delicate, other)
-        self.picked_output *= oracle.outputs != "one"
+        delicate = length - 1 if self.oracle.outputs == "prefix" else largest
+        self.picked = torch.where(number % 2 == 0, delicate, length - 1 - number // 4)
+        self.picked %= max(width, 1)
         picked_input = torch.where(number % 4 < 2, largest, number % max(length, 1))
 
-        moderate = is_moderate(self.rows, least=0).all(1, keepdim=True)
-        masked = (self.rows == -math.inf) & (not dtype.is_complex)
+        whole = torch.cat([_matrix(x) for x in self.arguments], 1)
+        masked = (self.rows == -math.inf) & (not self.rows.is_complex())
         regular = (self.rows.isfinite() | masked).all(1) & ~masked.all(1)
         # A very long row is there for its sum's roundings, which the ULP of many terms would hide.
-        regular &= length <= max(LENGTHS)
-        self.dense = moderate & (regular & (number % 2 == 0))[:, None] & bool(self.differentiable)
-        outputs = 1 if oracle.outputs == "one" else length
-        self.cotangent_rows = self._weights(self.picked_output, outputs, phase=0)
+        regular &= is_moderate(whole, least=0).all(1) & (length <= max(LENGTHS))
+        self.dense = (regular & (number % 2 == 0))[:, None] & bool(self.differentiable)
+        self.weights = self._weights(self.picked, width, phase=0)
         self.tangent_rows = self._weights(picked_input, length, phase=4)
         # A power of two scales each row's cotangent, and so its answers, without a rounding.
-        scales = powers_of_two((count, 1), self.gradient_dtypes).where(moderate, 1)
-        self.factors = (scales * signs((count, 1))).masked_fill(
-            second_occurrences(self.rows)[:, None], 0
-        )
-        self.cotangent = self._as_result(self.cotangent_rows * self.factors)
-
-    def tangent(self, position: int) -> Tensor:
-        return self._as_input(self.tangent_rows)
+        self.moderate = is_moderate(whole, self.oracle.moderate_from).all(1, keepdim=True)
+        scales = powers_of_two((count, 1), self.gradient_dtypes).where(self.moderate, 1)
+        self.factors = (scales * signs((count, 1))).where(~second_occurrences(whole)[:, None], 0)
+        self.cotangent = self._as_result(self.weights * self.factors)
+        if self.given.shape is None and (self.places[0].flatten().diff() < 0).any():
+            self.cotangent = reversed_dims(self.cotangent)  # An upstream need not be contiguous.
 
     def _weights(self, picks: Tensor, length: int, phase: int) -> Tensor:
         """For each row, a 1 at its pick, or dense weights up to 1 with a few zeros among them."""
@@ -113,141 +167,168 @@ class RowwiseCase(Case):
         dense = (sizes * signs(shape, phase + 1)).masked_fill(gaps, 0)
         return torch.where(self.dense, dense, (column == picks[:, None]).double())
 
-    def _as_input(self, rows: Tensor) -> Tensor:
-        shape = self.operands[0].shape
-        order = [d for d in range(len(shape)) if d not in self.dims] + self.dims
-        return rows.reshape([shape[d] for d in order]).permute(
-            [order.index(d) for d in range(len(shape))]
-        )
+    def tangent(self, position: int) -> Tensor:
+        if self.picks:
+            return self._as_operand(self.tangent_rows)
+        shape = self.call.args[position].shape
+        return signs(shape, 4) * fractions(shape, self.gradient_dtypes, 4)
+
+    def _as_operand(self, rows: Tensor, position: int = 0) -> Tensor:
+        """An element that is in several rows gets their sum."""
+        x, places = self.call.args[position], self.places[position]
+        if (inverse := self.inverses[position]) is not None:
+            return rows.expand(places.shape).flatten()[inverse]
+        return rows.new_zeros(x.numel()).index_put_((places,), rows, accumulate=True).view(x.shape)
 
     def _as_result(self, rows: Tensor) -> Tensor:
-        return rows.reshape(self.shape) if self.oracle.outputs == "one" else self._as_input(rows)
+        if self.given.shape is None:
+            return self._as_operand(rows)
+        return rows.expand(self.weights.shape).reshape(self.shape)
 
     def _solve(self) -> dict[Quantity, Expected]:
-        form = (self.oracle.term, self.oracle.formula, self.oracle.outputs)
-        matrices = (self.rows, self.cotangent_rows, self.tangent_rows)
-        solved = [
-            solve_row(*form, self.dtype, *map(tuple, rows), dense)
-            for *rows, (dense,) in zip(*(x.tolist() for x in (*matrices, self.dense)), strict=True)
-        ]
-        count, length = self.rows.shape
-        outputs = self.cotangent_rows.shape[1]
-        exact, terms = {}, {}
-        for quantity in (VALUE, TANGENT, GRADIENT, SECOND):
-            shape = (count, outputs if quantity in (VALUE, TANGENT) else length)
-            numbers = [number for row in solved for number in row.answers[quantity]]
-            exact[quantity] = Rounded.stack(numbers, shape, self.dtype.is_complex)
-            sizes = [row.sizes.get(quantity, [0.0] * shape[1]) for row in solved]
-            terms[quantity] = torch.tensor(sizes, dtype=torch.float64).reshape(shape)
-        answers = self._with_edges({q: self._near(q, exact, terms) for q in self._quantities()})
-        for quantity, answer in answers.items():
-            if quantity in (VALUE, TANGENT):
+        if self.oracle.own_terms:
+            return self._solve_for(self.cotangent)
+        return self._solve_with(self.weights, self.factors)
+
+    def _solve_for(self, upstream: Tensor) -> dict[Quantity, Expected]:
+        return self._solve_with(torch.ones_like(self.weights), upstream.reshape(-1, 1))
+
+    def _solve_with(self, weights: Tensor, factors: Tensor) -> dict[Quantity, Expected]:
+        """The upstream gradient is `weights * factors`."""
+        directions = {i: self.tangent(i).flatten()[self.places[i]] for i in self.differentiable}
+        answers = self._near(*self._exact(weights, directions), directions)
+        for quantity, answer in self._with_edges(answers, directions).items():
+            if quantity.is_like_result:
                 answers[quantity] = answer.map(self._as_result)
+                continue
+            answer = replace(answer, value=answer.value.conj().resolve_conj()).times(factors)
+            inverse = self.inverses[position := quantity.by[-1]]
+            if inverse is None:
+                answers[quantity] = answer.summed(lambda x, i=position: self._as_operand(x, i))
             else:
-                answer = replace(answer, value=answer.value.conj().resolve_conj())
-                answers[quantity] = answer.times(self.factors).map(self._as_input)
+                answers[quantity] = answer.map(lambda x, index=inverse: x.flatten()[index])
         return answers
 
-    def _quantities(self) -> list[Quantity]:
-        if not self.differentiable:
-            return [VALUE]
-        return [VALUE, GRADIENT, TANGENT] + ([] if self.dtype.is_complex else [SECOND])
+    def _exact(
+        self, weights: Tensor, directions: dict[int, Tensor]
+    ) -> tuple[dict[Quantity, Rounded], dict[Quantity, Tensor]]:
+        """Each quantity as a matrix, and the size of its terms where that counts."""
+        quantities = [VALUE, *(Quantity(k, (i,)) for i in directions for k in _FIRST_ORDER)]
+        if self.order > 1 and not self.rows.is_complex():
+            quantities += [Quantity("second", (i, j)) for i in directions for j in directions]
+        count, given = len(self.rows), [*self.arguments, *self.parameters]
+        columns = [
+            _tuples(x.tolist()) if isinstance(x, Tensor) else [_tuples(x)] * count for x in given
+        ]
+        moves = [_tuples(x.tolist()) for x in (weights, *directions.values())]
+        dense, own = self.dense.flatten().tolist(), self.oracle.own_terms
+        form = (self.oracle.formula, (self.dtype, self.rows.dtype), tuple(quantities))
+        solved = [
+            solve_row(*form, row, move, dense[n], (dense[n] or not self.picks) and not own)
+            for n, (row, move) in enumerate(zip(zip(*columns), zip(*moves), strict=True))  # noqa: B905
+        ]
+        exact, terms = {}, {}
+        for quantity in quantities:
+            like = weights if quantity.is_like_result else self.places[quantity.by[-1]]
+            is_complex = (self.dtype if quantity.is_like_result else self.rows.dtype).is_complex
+            numbers = [number for answers, _ in solved for number in answers[quantity]]
+            exact[quantity] = Rounded.stack(numbers, like.shape, is_complex)
+            sizes = [sizes.get(quantity, [0.0] * like.shape[1]) for _, sizes in solved]
+            terms[quantity] = torch.tensor(sizes, dtype=torch.float64).view(like.shape)
+        return exact, terms
 
     def _near(
-        self, quantity: Quantity, exact: dict[Quantity, Rounded], terms: dict[Quantity, Tensor]
-    ) -> Expected:
-        """In a dense row, the size of a derivative's terms stands for its own."""
-
-        def size(of: Quantity) -> Tensor:
-            return torch.where(terms[of] > 0, terms[of], exact[of].value)
-
-        dtype = self.coarsest_dtype(quantity)
-        tiny = torch.finfo(torch.promote_types(dtype, torch.float32)).smallest_normal
-        at = Situation(quantity, size(quantity), size(VALUE), [size(GRADIENT)], [self.rows], tiny)
-        scale = self.oracle.scale(at) if self.rows.numel() else Scale()
-        floor = terms[quantity].fmax(torch.as_tensor(scale.floor))
-        near = Expected.near(exact[quantity], dtype, floor, scale.amplification)
-        return near.with_unit(terms[quantity] > 0, near.unit.fmax(ulp(terms[quantity], dtype)))
-
-    def _scopes(self) -> Tensor:
-        """For each row and result, the elements that it depends on, with -inf for the others."""
-        length = self.rows.shape[1]
-        if self.oracle.outputs != "prefix":
-            return self.rows[:, None, :]
-        return torch.where(torch.ones(length, length).tril() > 0, self.rows[:, None, :], -math.inf)
-
-    def _with_edges(self, answers: dict[Quantity, Expected]) -> dict[Quantity, Expected]:
-        scopes = self._scopes()
-        if scopes.shape[1] == 0:
-            return answers
-        row_numbers = torch.arange(len(scopes))
-        picked = self.picked_output if self.oracle.outputs == "prefix" else row_numbers * 0
-        unclaimed = torch.ones(scopes.shape[:2], dtype=torch.bool)
-        for edge in self.edges:
-            where = edge.applies(scopes) & unclaimed
-            unclaimed = unclaimed & ~where
-            if not where.any():
-                continue
-            slope = edge.gradient_rule(0)
-            rules = {
-                VALUE: edge.value,
-                GRADIENT: slope,
-                TANGENT: self._along_tangent(slope, scopes),
-                SECOND: edge.second_rule(0, 0),
-            }
-            for quantity, answer in answers.items():
-                mask, rows = where, self.rows
-                if quantity in (GRADIENT, SECOND):
-                    mask, rows = where[row_numbers, picked, None], scopes[row_numbers, picked]
-                mask = mask.expand(answer.value.shape)
-                rule = rules[quantity]
-                answer = with_rule(answer, mask, rule, [rows], is_value=not callable(rule))
-                if edge.convention == "value" or (edge.convention and quantity != VALUE):
-                    answer = answer.by_convention(mask)
-                answers[quantity] = answer
-        if SECOND in answers:  # Rule 5 holds for finite operands alone.
-            answers[SECOND] = answers[SECOND].rough(self.rows == math.inf)
+        self,
+        exact: dict[Quantity, Rounded],
+        terms: dict[Quantity, Tensor],
+        directions: dict[int, Tensor],
+    ) -> dict[Quantity, Expected]:
+        """Where the size of a derivative's terms counts, it stands for the derivative's own."""
+        sizes = {q: terms[q].where(terms[q] > 0, exact[q].value) for q in exact}
+        slopes = {q.by[0]: size for q, size in sizes.items() if q.kind == "gradient"}
+        answers, operands = {}, self._edge_arguments(self.arguments)
+        for quantity, size in sizes.items():
+            dtype, total = self.coarsest_dtype(quantity), terms[quantity]
+            direction = directions[quantity.by[0]] if quantity.by else None
+            at = Situation(quantity, size, sizes[VALUE], slopes, operands, dtype, direction)
+            scale = self.oracle.scale(at) if self.rows.numel() else Scale()
+            floor = total.fmax(torch.as_tensor(scale.floor))
+            near = Expected.near(exact[quantity], dtype, floor, scale.amplification)
+            near = near.with_unit(total > 0, near.unit.fmax(ulp(total, dtype)))
+            answers[quantity] = near.rough(torch.as_tensor(scale.overflows))
         return answers
 
-    def _along_tangent(self, slope: Rule, scopes: Tensor) -> Rule:
-        """From an edge's rule for the gradient to its rule for forward mode."""
-        if callable(slope):
-            moves = self.tangent_rows[:, None, :]
-            return lambda rows: (slope(scopes) * moves).where(moves != 0, 0).sum(-1)
-        return slope if slope in (None, 0) else ANY
+    def _edge_arguments(self, operands: Sequence[Tensor]) -> list[Any]:
+        return [*operands, *self.parameters]
+
+    def _with_edges(
+        self, answers: dict[Quantity, Expected], directions: dict[int, Tensor]
+    ) -> dict[Quantity, Expected]:
+        """An edge of a scan applies to each prefix, and the picked one decides the gradient."""
+        count, length = self.rows.shape
+        operands = scopes = self._edge_arguments(self.arguments)
+        picked: Any = (torch.arange(count), self.picked * 0, None)
+        if is_scan := self.oracle.outputs == "prefix":
+            if not length:
+                return answers
+            prefixes = self.rows[:, None].where(torch.ones(length, length).tril() > 0, -math.inf)
+            picked = (picked[0], self.picked, None)
+            scopes, operands = [prefixes, *scopes[1:]], [prefixes[picked[:2]], *scopes[1:]]
+
+        def along(edge: Edge, slope: Rule, direction: Tensor) -> Rule:
+            """From a rule for the gradient to the rule for forward mode."""
+            if not callable(slope):
+                return slope if slope in (None, 0) or edge.value != edge.value else ANY
+            slopes = slope(*scopes)
+            moves = (slopes if is_scan else _matrix(slopes)[:, None]) * direction[:, None]
+            return lambda *operands: moves.where(direction[:, None] != 0, 0).sum(-1)
+
+        for edge, where in self.matches(scopes):
+            where = where if is_scan else where.expand(count)[:, None]
+            for q, answer in answers.items():
+                rule = edge.rule(q.by)
+                rule = along(edge, rule, directions[q.by[0]]) if q.kind == "tangent" else rule
+                mask = (where if q.is_like_result else where[picked]).expand(answer.value.shape)
+                answers[q] = with_edge(answer, edge, q.by, mask, operands, rule)
+        return answers
 
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
-        marked = self.oracle.rows(torch.as_tensor(points).expand(self.operands[0].shape), self.dims)
+        marked = torch.as_tensor(points).expand(self.operands[0].shape).flatten()[self.places[0]]
         rows = marked.any(1, keepdim=True) | (points is True)
-        if quantity in (VALUE, TANGENT) and self.oracle.outputs == "one":
+        if quantity.is_like_result:
             return self._as_result(rows)
-        return self._as_input(rows.expand(self.rows.shape))
+        return self._as_operand(rows, quantity.by[-1])
 
     def lies_on(self, edge: Edge) -> bool:
-        return bool(edge.applies(self.oracle.rows(self.call.args[0], self.dims)).any())
+        return bool(edge.applies(*self._edge_arguments(self.given.operands)).any())
 
     def by_point(self, result: Tensor) -> Tensor:
-        if self.oracle.outputs != "one":
+        if self.given.shape is None:
             return result
-        return self._as_input(result.reshape(-1, 1).expand(self.rows.shape))
+        return self._as_operand(result.reshape(self.weights.shape).sum(1, True).to(result.dtype))
 
     def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
-        if len(self.rows) < 2:
+        position = 0 if quantity.is_like_result else quantity.by[-1]
+        if len(self.rows) < 2 or self.given.excerpt is None or self.inverses[position] is None:
             return []
-        numbers = torch.arange(len(self.rows))[:, None]
-        if quantity in (VALUE, TANGENT) and self.oracle.outputs == "one":
-            number = self._as_result(numbers)[index]
-        else:
-            number = self._as_input(numbers.expand(self.rows.shape))[index]
-        row = self.oracle.rows(self.call.args[0].detach(), self.dims)[int(number)]
+        rows = torch.arange(len(self.rows))[:, None]
+        laid = (
+            self._as_result(rows) if quantity.is_like_result else self._as_operand(rows, position)
+        )
         # Six copies meet a zero upstream, and every way of picking an output and an input.
-        return [
-            Arguments((x, -1, *self.call.args[2:]), self.call.kwargs)
-            for x in (row.clone(), row.repeat(6, 1))
-        ]
+        starts = [self.given.excerpt(n) for n in (int(laid[index]), laid[index].repeat(6))]
+        args, kwargs = self.call
+        return [Arguments(x + args[len(x) :], kwargs).to(args[0].device) for x in starts]
 
     def abscissa(self) -> Tensor:
-        if self.oracle.outputs != "one":
+        if self.given.shape is None:
             return self.operands[0].real
         padded = torch.nn.functional.pad(self.rows.real, (0, 1), value=-math.inf)
-        return self._as_result(padded.amax(1))
+        return self._as_result(padded.amax(1, keepdim=True))
+
+
+_FIRST_ORDER: tuple[Literal["gradient", "tangent"], ...] = ("gradient", "tangent")
+
+
+def _tuples(numbers: Any) -> Any:
+    return tuple(map(_tuples, numbers)) if isinstance(numbers, list) else numbers

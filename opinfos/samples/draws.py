@@ -37,21 +37,8 @@ def special_values(dtype: torch.dtype) -> list[Any]:
         return [False, True]
     if not is_inexact(dtype):
         whole = torch.iinfo(dtype)
-        values = [
-            0,
-            1,
-            -1,
-            2,
-            whole.max,
-            whole.min,
-            3,
-            -2,
-            7,
-            -3,
-            whole.max - 1,
-            whole.bits - 1,
-            39,
-        ]
+        ends = [whole.max, whole.min]
+        values = [0, 1, -1, 2, *ends, 3, -2, 7, -3, whole.max - 1, whole.bits - 1, 39]
         return list(dict.fromkeys(x for x in values if x >= whole.min))
     inf, nan = math.inf, math.nan
     if dtype.is_complex:
@@ -75,6 +62,10 @@ class Draws:
         self._generator = torch.Generator().manual_seed(
             zlib.crc32(f"{name} {dtype} {seed}".encode())
         )
+        limits = torch.finfo(dtype if is_inexact(dtype) else torch.float32)
+        self.max, self.eps, self.tiny = limits.max, limits.eps, limits.smallest_normal
+        self.least = self.tiny * self.eps
+        """The smallest subnormal number."""
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device="cpu")
@@ -85,7 +76,7 @@ class Draws:
         return span[0] + unit * (span[1] - span[0])
 
     def ordinary(
-        self, shape: Sequence[int], span: Span, dtype: torch.dtype | None = None
+        self, shape: Sequence[int], span: Span = (-4, 4), dtype: torch.dtype | None = None
     ) -> Tensor:
         dtype = dtype or self.dtype
         if dtype == torch.bool:
@@ -99,6 +90,17 @@ class Draws:
         """Spread evenly over the binades from `low` to `high`, with either sign."""
         sizes = self.uniform(shape, (math.log2(low), math.log2(high))).exp2().clamp(low, high)
         return (sizes * self.uniform(shape, (-0.6, 1)).sign()).to(self.dtype)
+
+    def offsets(self, shape: Sequence[int]) -> Tensor:
+        """Up to sizes that swallow an ordinary value."""
+        return self.magnitudes(shape, 8, min(self.max / 2, 64 / self.eps))
+
+    def gaps(self, count: int, length: int, tops: Sequence[float]) -> Tensor:
+        """Rows with one of `tops`, and gaps below it up to those whose weight underflows."""
+        rows = self.uniform((count, 1), (0, 1)) ** 2 * math.log(self.least)
+        rows = rows + self.uniform((count, length), (-3, 0))
+        rows[:, 1] = self.among((count,), torch.tensor(tops))
+        return rows.to(self.dtype)
 
     def among(self, shape: Sequence[int], values: Tensor) -> Tensor:
         return values[self.uniform(shape, (0, len(values))).long()]

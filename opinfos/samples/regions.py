@@ -77,12 +77,10 @@ class ElementwiseSamples:
         if not draw.dtype.is_floating_point:
             return
 
-        limits = torch.finfo(draw.dtype)
-        tiny, least = limits.smallest_normal, limits.smallest_normal * limits.eps
         for region, low, high in (
-            ("subnormals", least, tiny * 2),
-            ("near overflow", limits.max / 4, limits.max),
-            ("whole range", tiny, limits.max),
+            ("subnormals", draw.least, draw.tiny * 2),
+            ("near overflow", draw.max / 4, draw.max),
+            ("whole range", draw.tiny, draw.max),
         ):
             # Each operand is extreme in half of the points, and ordinary in the rest.
             extreme = [draw.magnitudes((48,), low, high) for _ in self.spans]
@@ -90,7 +88,7 @@ class ElementwiseSamples:
             yield Sample(
                 region, tuple(x.where(draw.uniform((48,), (0, 1)) < 0.6, y) for x, y in pairs)
             )
-        offset = draw.magnitudes((48,), 8, min(limits.max / 2, 64 / limits.eps))
+        offset = draw.offsets((48,))
         yield Sample("large offsets", tuple(x + offset for x in self._ordinary(draw, (48,))))
 
     def _layouts(self, draw: Draws) -> Iterator[Sample]:
@@ -119,14 +117,17 @@ class ElementwiseSamples:
 
 @dataclass(frozen=True)
 class RowSamples:
-    reduces: bool
+    """For an op that is called as `op(x, dim)`."""
+
+    reduces: bool = False
     """The op takes several dims and `keepdim`."""
     longest: int = 1500
     more: Sampler = _nothing
+    """The op's own samples."""
 
     def __call__(self, draw: Draws) -> Iterator[Sample]:
         def ordinary(*shape: int) -> Tensor:
-            return draw.ordinary(shape, (-4, 4))
+            return draw.ordinary(shape)
 
         yield Sample("ordinary", (ordinary(8, 4), -1))
         yield Sample("ordinary", (ordinary(3, 4, 2), 1))
@@ -147,28 +148,22 @@ class RowSamples:
     def _values(self, draw: Draws) -> Iterator[Sample]:
         special = special_values(draw.dtype)
         yield Sample("special values", (draw.tensor(list(itertools.product(special, repeat=2))), 1))
-        yield Sample("ties", (draw.among((12, 4), draw.ordinary((2,), (-4, 4))), -1))
+        yield Sample("ties", (draw.among((12, 4), draw.ordinary((2,))), -1))
         if not draw.dtype.is_floating_point:
             return
 
         few = [math.nan, math.inf, -math.inf, 1.0]
         triples = twice(draw.tensor(list(itertools.product(few, repeat=3))))
         yield Sample("special values", (triples.T, 0))
-        limits = torch.finfo(draw.dtype)
-        tiny, least = limits.smallest_normal, limits.smallest_normal * limits.eps
-        yield Sample("subnormals", (draw.magnitudes((8, 4), least, tiny * 2), -1))
-        yield Sample("near overflow", (draw.magnitudes((8, 4), limits.max / 4, limits.max), -1))
-        offsets = draw.magnitudes((16, 1), 8, min(limits.max / 2, 64 / limits.eps))
-        yield Sample("large offsets", (draw.ordinary((16, 4), (-4, 4)) + offsets, -1))
-
-        # Gaps of every size up to those whose weight underflows, below a maximum of 0 or near it.
-        gaps = draw.uniform((24, 1), (0, 1)) ** 2 * math.log(least) + draw.uniform((24, 4), (-3, 0))
-        gaps[:, 1] = draw.among((24,), torch.tensor([0, 0, 0.3, -0.3, 1e-5]))
-        yield Sample("whole range", (gaps.to(draw.dtype), -1))
+        yield Sample("subnormals", (draw.magnitudes((8, 4), draw.least, draw.tiny * 2), -1))
+        yield Sample("near overflow", (draw.magnitudes((8, 4), draw.max / 4, draw.max), -1))
+        offsets = draw.offsets((16, 1))
+        yield Sample("large offsets", (draw.ordinary((16, 4)) + offsets, -1))
+        yield Sample("whole range", (draw.gaps(24, 4, [0, 0, 0.3, -0.3, 1e-5]), -1))
 
         for length in LENGTHS:
             # The last element, which a kernel's tail handles, decides each result.
-            rows = draw.among((4, length), draw.ordinary((8,), (-4, 4)))
+            rows = draw.among((4, length), draw.ordinary((8,)))
             rows[:, -1] = draw.tensor([9.0, math.nan, math.inf, 0.5])
             rows[3, :-1] = -math.inf
             # The added row is moderate, so that it gets a dense cotangent.

@@ -132,9 +132,9 @@ def test_a_gradient_that_cancels_at_a_weight_near_1_is_no_reference(name):
 
 
 @pytest.mark.parametrize("name", ["xlogy", "xlog1py"])
-def test_nan_for_a_zero_upstream_is_excused_in_the_definition_alone(name):
+def test_a_zero_upstream_at_an_infinite_logarithm_gives_no_nan(name):
     assert not kinds_found(name, SPECS[name].op, standard=Standard.REFERENCE)
-    assert kinds_found(name, SPECS[name].op) == {"gradient"}
+    assert not kinds_found(name, SPECS[name].op)
 
 
 @pytest.mark.parametrize("name", ["relu", "sigmoid", "logsumexp"])

@@ -4,11 +4,12 @@ import dataclasses
 
 import pytest
 import torch
+from support import inf, nan
 
 from dev.pages import accuracy
 from primrefs.opinfos import Pointwise
+from primrefs.opinfos.edges import at
 from primrefs.opinfos.ops import SPECS
-from primrefs.refs.registry import OPS
 from primrefs.tools import check
 from primrefs.tools.checking.reports.text import render
 
@@ -24,10 +25,18 @@ def test_the_samples_vary_each_parameter(spec):
 
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=lambda spec: spec.name)
-def test_an_op_that_takes_integers_is_checked_on_them(spec):
-    signature = OPS[spec.name].signature
-    takes_integers = signature.integers_to_float or torch.int64 in signature.dtypes
-    assert takes_integers == (torch.int64 in spec.dtypes), "the definition and `dtypes=` disagree"
+def test_an_op_is_checked_on_each_kind_of_dtype_or_on_its_refusal(spec):
+    covered = {*spec.dtypes, *(bad.dtype for bad in spec.bad_calls)}
+    assert torch.int64 in covered or spec.through is not None
+
+
+def test_a_row_of_an_edge_table_says_its_answers():
+    edge = at([-inf, 0]).gives(0, 1, "So it is.", harms=(0,))
+    assert edge.name == "the input is -inf or 0"
+    assert edge.says == "The value is 0, and the gradient 1. So it is."
+    assert edge.applies(torch.tensor([-inf, -0.0, 1, inf, nan])).tolist() == [1, 1, 0, 0, 0]
+    (cure,) = {edge.cure for edge in SPECS["clamp_min"].edges if edge.harms != "value"}
+    assert cure == 'call refs.clamp_min, or run the code under decomps.use(ops=["clamp"])'
 
 
 def test_a_parameter_of_none_is_refused_by_name():

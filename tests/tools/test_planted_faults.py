@@ -99,10 +99,7 @@ def test_our_aten_table_passes_as_an_outside_target(spec):
         else dict.fromkeys(kernels(spec), lambda x, y: refs.pow(x, y, semantics=refs.ATEN))
     )
     report = check(target, ops=[spec.name], dtypes=["float16", "float32"])
-    # A definition's own known difference excuses no one else, so here it must be found.
-    found = {(finding.kind, finding.got, finding.wanted) for finding in report.failures}
-    at_fault = any(known.by == "ref" for known in spec.known)
-    assert found == ({("gradient", "nan", "0.0")} if at_fault else set()), render(report)
+    assert not report.failures, render(report)
     assert report.checked
 
 

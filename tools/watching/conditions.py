@@ -83,7 +83,7 @@ def _first_matches(spec: OpSpec, operands: Sequence[Tensor], wanted: Sequence[Ed
 
 
 def _in_rows(spec: OpSpec, oracle: Rowwise, args: Sequence[Any], wanted: Sequence[Edge]) -> Counts:
-    rows = oracle.rows(args[0], oracle.dims(args))
+    rows = oracle.rows(*args).operands[0]
     length = rows.shape[1]
     if length == 0:
         return

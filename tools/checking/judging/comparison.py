@@ -106,9 +106,6 @@ class Comparison:
             allowed |= like_aten | (lost & self._at_nan())
         self.ways.append((Way.LOST_STEP, allowed))
         self.wrong = self.wrong & ~allowed
-        if self.standard in (Standard.REFERENCE, Standard.DIFFERENTIAL):
-            for known, covered in self._known(by="ref"):
-                self.wrong = self.wrong & ~self._excuse(known, self.wrong & lost & covered)
 
     def _as_reference(self, kernel: Tensor) -> None:
         wrong = self.wrong
@@ -224,11 +221,11 @@ class Comparison:
             distance = distance.where(self.got.isfinite() | other.isfinite(), 0.0)
         return distance
 
-    def _known(self, by: str = "aten") -> list[tuple[KnownDifference, Tensor]]:
+    def _known(self) -> list[tuple[KnownDifference, Tensor]]:
         marked = [
             (known, self.case.touched(known.applies(self.case), self.quantity))
             for known in self.spec.known
-            if (known.kind, known.by) == (self.quantity.kind, by)
+            if known.kind == self.quantity.kind
         ]
         return [(known, covered) for known, covered in marked if covered.any()]
 

@@ -74,8 +74,11 @@ def takes_semantics(spec: OpSpec) -> bool:
 
 def import_op(spec: OpSpec) -> tuple[str, str]:
     """An import line, and the name that it gives to the op under test."""
-    module = getattr(spec.op, "__module__", None) or "torch"
+    op = getattr(spec.op, "_init_fn", spec.op)  # The function that a custom op was made from.
+    module = getattr(op, "__module__", None) or "torch"
+    if module.startswith("torch._ops"):
+        return "# Import the module that defines the op here.", f"torch.ops.{op}"
     if module.startswith("primrefs.refs"):
         return "from primrefs import refs", f"refs.{spec.op.__name__}"
-    name = getattr(spec.op, "__name__", spec.name)
+    name = getattr(op, "__name__", spec.name)
     return f"from {module} import {name}", name

@@ -21,7 +21,7 @@ def stacking_key(spec: OpSpec, request: Request) -> Hashable | None:
         return None
     first = tensors[0]
     if isinstance(spec.oracle, Rowwise):
-        stacks = first.ndim == 2 and args[1] in (-1, 1)
+        stacks = spec.oracle.arrange is None and first.ndim == 2 and args[1] in (-1, 1)
     else:
         stacks = isinstance(spec.oracle, Pointwise) and first.ndim == 1
     if not stacks or not all(x.shape == first.shape and x.is_contiguous() for x in tensors):

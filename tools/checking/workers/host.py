@@ -42,7 +42,8 @@ class Host:
         target, batch = self._target, list(requests.values())
         gradients = gradients and (target.profile is None or target.profile.gradients)
         with standard_state(self._flushes) as left:
-            depths = [target.depth(spec, r) if gradients else Depth.VALUE for r in batch]
+            most = Depth(spec.oracle.order if gradients else 0)
+            depths = [min(target.depth(spec, r), most) for r in batch]
             try:
                 outcomes = target.run(spec, batch, depths, semantics)
                 replies = [self._reply(*pair) for pair in zip(requests, outcomes, strict=True)]

@@ -8,14 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..oracles.cases import Arguments
-from ..oracles.class_rows import ClassRows
-from ..oracles.losses import Loss
-from ..oracles.norms import REDUCTION, Norm
-from ..oracles.pointwise import Pointwise
-from ..oracles.rowwise import Rowwise
-from ..spec import OpSpec
-from .draws import BOOL, COMPLEX, FLOATS, INTEGERS, LENGTHS, is_inexact, special_values
+from primrefs.opinfos.oracles import Pointwise, Rowwise
+from primrefs.opinfos.oracles.cases import Arguments
+from primrefs.opinfos.oracles.losses import Loss, RowLoss
+from primrefs.opinfos.samples.draws import (
+    BOOL,
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    LENGTHS,
+    is_inexact,
+    special_values,
+)
+from primrefs.opinfos.spec import OpSpec
 
 _DTYPES = BOOL + INTEGERS + FLOATS + COMPLEX
 _STYLES = ("ordinary", "ordinary", "round", "special", "wide", "tails")
@@ -33,10 +38,10 @@ class RandomCall:
         oracle, dtype = self._spec.oracle, self._dtype()
         if isinstance(oracle, Loss):
             return self._loss_arguments(oracle, dtype)
-        if isinstance(oracle, Rowwise):
-            return Arguments(self._row_arguments(oracle, dtype), {})
-        if isinstance(oracle, Norm):
+        if self._spec.name == "vector_norm":
             return self._norm_arguments(dtype)
+        if isinstance(oracle, Rowwise):
+            return Arguments(self._row_arguments(oracle.outputs, dtype), {})
         assert isinstance(oracle, Pointwise)
         return Arguments(self._point_arguments(oracle, dtype), {})
 
@@ -62,25 +67,25 @@ class RandomCall:
             args.append(self._number(dtype if self._chance(0.7) else self._dtype()))
         return tuple(args)
 
-    def _row_arguments(self, oracle: Rowwise, dtype: torch.dtype) -> tuple[Any, ...]:
+    def _row_arguments(self, outputs: str, dtype: torch.dtype) -> tuple[Any, ...]:
         x = self._tensor(self._shape(), dtype)
         reach = max(x.ndim, 1) + self._chance(0.05)
         dim = self._rng.randrange(-reach, reach)
-        if oracle.outputs == "one":
+        if outputs == "one":
             dims = self._rng.sample(range(-reach, reach), self._rng.randint(0, reach))
             return x, dim if self._chance(0.5) else dims, self._chance(0.5)
-        if oracle.outputs == "each" and self._chance(0.2):
+        if outputs == "each" and self._chance(0.2):
             return x, dim, self._dtype()
         return x, dim
 
     def _norm_arguments(self, dtype: torch.dtype) -> Arguments:
-        x, dim, keepdim = self._row_arguments(REDUCTION, dtype)
+        x, dim, keepdim = self._row_arguments("one", dtype)
         ord = self._rng.choice((2, 2, 2, 1, 0, -1, math.inf, -math.inf, self._rng.uniform(-4, 6)))
         kwargs = {"dtype": self._dtype()} if self._chance(0.15) else {}
         return Arguments((x, ord, None if self._chance(0.15) else dim, keepdim), kwargs)
 
     def _loss_arguments(self, oracle: Loss, dtype: torch.dtype) -> Arguments:
-        rng, shape, by_class = self._rng, self._shape(), isinstance(oracle, ClassRows)
+        rng, shape, by_class = self._rng, self._shape(), isinstance(oracle, RowLoss)
         if by_class and shape:
             shape[min(len(shape) - 1, 1)] += 1
         classes = shape[1:2] or shape
