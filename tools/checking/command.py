@@ -1,7 +1,7 @@
 """`primrefs check`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,7 @@ def add_parser(commands: Any) -> None:
         help="refs (the default), decomps, use, aten, torch-decomps, compile:BACKEND, "
         "export[:primrefs], onnxruntime[:primrefs], FILE.py:NAME or MODULE:NAME",
     )
-    for name, meaning in _LISTS.items():
-        check.add_argument(
-            f"--{name}", type=names, nargs="+", action="extend", metavar="A,B", help=meaning
-        )
+    add_lists(check, _LISTS)
     check.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     check.add_argument(
         "--semantics",
@@ -54,8 +51,18 @@ def add_parser(commands: Any) -> None:
         check.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {name.upper()}")
 
 
-def names(text: str) -> list[str]:
-    return text.replace(",", " ").split() or [text]
+def add_lists(parser: argparse.ArgumentParser, meanings: dict[str, str]) -> None:
+    """Options that take names, with commas or spaces between them, and may be repeated."""
+    for name, meaning in meanings.items():
+        parser.add_argument(f"--{name}", nargs="+", action="extend", metavar="A,B", help=meaning)
+
+
+def given_lists(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {
+        name: [word for text in given for word in text.replace(",", " ").split() or [text]]
+        for name in names
+        if (given := getattr(options, name))
+    }
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -67,14 +74,9 @@ def _check(options: argparse.Namespace) -> int:
     from .checker import check
     from .reports import html, junit
 
-    lists: dict[str, Any] = {
-        option: [name for some in given for name in some]
-        for option in _LISTS
-        if (given := getattr(options, option))
-    }
     report = check(
         options.target,
-        **lists,
+        **given_lists(options, _LISTS),
         timeout=options.timeout,
         device=options.device,
         semantics=options.semantics,

@@ -161,7 +161,8 @@ class OpCheck:
         for (edge, probe), reply in zip(probes.items(), replies[len(samples) :], strict=True):
             # Each edge's example is a sample too, so only what that did not show is added.
             seen = {failure.where for failure in checked.failed} if reply.faults else ()
-            faults = self._faults(probe, reply, cell.dtype, semantics)
+            unjudged = replace(reply, outcome=None)
+            _, faults = self.judge(Prepared(probe, None), unjudged, cell.dtype, semantics, False)
             if failed := [failure for failure in faults if failure.where not in seen]:
                 checked.failed += failed
                 self._count(cell, probe, reply, Verdict(), failed)
@@ -182,44 +183,32 @@ class OpCheck:
     ) -> tuple[Verdict, list[Failed]]:
         """`has_gradients` says whether the target gave any for the other samples."""
         traits, request = self.runner.traits, sample.request
-        failed = self._faults(request, reply, dtype, semantics)
-        if reply.outcome is None:
-            return Verdict(), failed
-        standard, profile = traits.standard_under(semantics), self.runner.profile
-        judge = Judge(self.spec, standard, semantics == "stable", traits.has_strides, profile)
-        verdict = judge(request, reply.outcome, sample.aten)
-        problems = [
-            (mismatch, reply.failure if mismatch.kind == "error" and reply.error else None)
-            for mismatch in verdict.mismatches
-        ]
+        faults, verdict = [*reply.faults], Verdict()
+        if reply.outcome is not None:
+            standard, profile = traits.standard_under(semantics), self.runner.profile
+            judge = Judge(self.spec, standard, semantics == "stable", traits.has_strides, profile)
+            verdict = judge(request, reply.outcome, sample.aten)
         if any(mismatch.kind == "shape" for mismatch in verdict.mismatches):
             # Results of a wrong shape cannot be told apart in a batch, which is the same fault.
-            failed = [failure for failure in failed if not (failure.fault and failure.fault.batch)]
+            faults = [fault for fault in faults if not fault.batch]
         is_missing = reply.differentiated and not reply.failure and _lacks_gradient(request, reply)
         # Autograd takes a missing gradient for zero, which may be right.
         if is_missing and (traits.promises_derivatives or (has_gradients and _has_slope(sample))):
-            fault = Fault("gradient", NO_GRADIENT, "a gradient", "gradient")
-            problems.append((Mismatch(fault.kind, fault.got, fault.wanted), fault))
-        failed += [self._failed(request, reply, dtype, semantics, *pair) for pair in problems]
-        return verdict, failed
+            faults.append(Fault("gradient", NO_GRADIENT, "a gradient", "gradient"))
 
-    def _faults(self, request: Request, reply: Reply, dtype: str, semantics: str) -> list[Failed]:
-        return [
-            self._failed(request, reply, dtype, semantics, Mismatch(f.kind, f.got, f.wanted), f)
-            for f in reply.faults
+        problems: list[tuple[Mismatch, Fault | None]] = []
+        problems += [(Mismatch(f.kind, f.got, f.wanted), f) for f in faults]
+        problems += [
+            (mismatch, reply.failure if mismatch.kind == "error" and reply.error else None)
+            for mismatch in verdict.mismatches
         ]
-
-    def _failed(
-        self,
-        request: Request,
-        reply: Reply,
-        dtype: str,
-        semantics: str,
-        mismatch: Mismatch,
-        fault: Fault | None,
-    ) -> Failed:
-        where = Failure(self.spec.name, mismatch.kind, request.region, dtype, semantics)
-        return Failed(where, request, mismatch, fault, reply.differentiated, reply.alone)
+        failed = []
+        for mismatch, fault in problems:
+            where = Failure(self.spec.name, mismatch.kind, request.region, dtype, semantics)
+            failed.append(
+                Failed(where, request, mismatch, fault, reply.differentiated, reply.alone)
+            )
+        return verdict, failed
 
     def _count(
         self, cell: Cell, request: Request, reply: Reply, verdict: Verdict, failed: list[Failed]

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..checking.command import names
+from ..checking.command import add_lists, given_lists
 from ..errors import UsageError
 from ..files import require_writable, show, write_whole
 
@@ -22,10 +22,7 @@ def add_parser(commands: Any) -> None:
         help="onnxruntime, or the FILE.py:NAME or MODULE:NAME of one that tools.exported made",
     )
     fit.add_argument("--out", required=True, metavar="FILE", help="the profile to write, in TOML")
-    for name, meaning in _LISTS.items():
-        fit.add_argument(
-            f"--{name}", type=names, nargs="+", action="extend", metavar="A,B", help=meaning
-        )
+    add_lists(fit, _LISTS)
     fit.add_argument(
         "--max-slowdown",
         type=float,
@@ -43,11 +40,7 @@ def _fit(options: argparse.Namespace) -> int:
 
     from .fit import fit
 
-    lists: dict[str, Any] = {
-        option: [name for some in given for name in some]
-        for option in _LISTS
-        if (given := getattr(options, option))
-    }
+    lists = given_lists(options, _LISTS)
     result = fit(options.target, **lists, max_slowdown=options.max_slowdown, progress=True)
     try:
         write_whole(options.out, result.to_toml())
