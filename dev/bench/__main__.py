@@ -56,7 +56,8 @@ def _chosen(what: str, text: str | None, choices: Iterable[str]) -> list[str]:
 def _machine(device: str) -> dict[str, Any]:
     on_gpu = torch.device(device).type == "cuda"
     # Not every torch release can name the processor.
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    processor: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    name = processor.get("cpu_name") or platform.machine()
     cpu = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
     return {
         "device": device,

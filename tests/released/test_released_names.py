@@ -119,3 +119,11 @@ def test_a_registration_is_undone_by_remove_or_by_its_block():
 
 def test_the_compile_backend_keeps_its_name():
     assert "primrefs" in torch.compiler.list_backends()
+
+
+@pytest.mark.slow
+def test_a_backend_has_torchs_gradients_by_default():
+    x = torch.full((2,), -torch.inf, requires_grad=True)
+    backend = decomps.backend(lambda graph, inputs: graph)
+    torch.compile(lambda x: x.logsumexp(0), backend=backend)(x).backward()
+    assert x.grad.isnan().all()

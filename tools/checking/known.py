@@ -99,7 +99,8 @@ def _entry(
             form = "a list of names" if key == "dtypes" else "one string"
             raise file.error(f"{key} must be {form}", key, within=span)
         if key == "dtypes":
-            names = fields[key] = tuple(name.removeprefix("torch.") for name in names)
+            names = [name.removeprefix("torch.") for name in names]
+            fields[key] = tuple(names)
         for name in names if key != "reason" else ():
             if name not in choices[key]:
                 what = "dtype" if key == "dtypes" else key
