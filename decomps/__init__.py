@@ -1,5 +1,6 @@
 """The refs as decompositions. Importing this package registers nothing."""
 
+from .compiled import inductor as _inductor  # noqa: F401 (it lends `enable` its compiler)
 from .compiled.backends import backend
 from .compiled.formulas.rewriting import stabilize
 from .eager.blocks import suspended, use

@@ -52,3 +52,29 @@ def test_imports_make_no_circle():
 )
 def test_a_folder_has_at_most_twelve_modules(folder):
     assert len(list((ROOT / folder).glob("*.py"))) <= 12
+
+
+ROOMS = ["notices", "compat", "kernels", "table", "choices", "eager", "compiled"]
+
+
+def test_imports_run_one_way_inside_decomps():
+    ranks = {
+        name: ROOMS.index(name.split(".")[2])
+        for name in MODULES
+        if name.startswith("primrefs.decomps.")
+    }
+    assert set(ranks.values()) == set(range(len(ROOMS)))
+    for name, rank in ranks.items():
+        assert not [x for x in imported_by(MODULES[name]) if ranks.get(x, 0) > rank], name
+    assert len(list((ROOT / "decomps").glob("*.py"))) <= 3
+
+
+def test_table_stays_the_function_though_a_subpackage_has_its_name():
+    importlib.import_module("primrefs.decomps.table.registration")
+    assert callable(importlib.import_module("primrefs.decomps").table)
+
+
+def test_a_typical_op_is_named_in_four_files():
+    """Its definition, its spec, the generated stub, and the list of a table's default ops."""
+    sources = [*SOURCES, ROOT / "refs" / "__init__.pyi"]
+    assert len([path for path in sources if "logaddexp2" in path.read_text()]) <= 4

@@ -13,10 +13,15 @@ from torch.fx import GraphModule
 from ...refs.compat.missing_api import private_api, uses_private_api
 from ...refs.compat.tracing import backend_name
 from ...refs.core.op import run_whole
+from .autograd import keeps_graph
+from .graphs import pin_copies_of_inputs
 from .long_expressions import cut_long_expressions
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Table = Mapping[OpOverload, Callable[..., Any]]
+
+inductors_stand_in: list[Callable[[GraphModule, Sequence[Any], dict[str, Any]], Any]] = []
+"""Takes a graph, its inputs and Inductor's options. `compiled/` puts it here for `enable()`."""
 
 _SALTS = "unsafe_marked_cacheable_functions"
 
@@ -49,6 +54,37 @@ def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
     return {**settings, _SALTS: {**salts, ours: fingerprint}}
 
 
+@contextlib.contextmanager
+def allowing_retained_graphs() -> Iterator[None]:
+    """The graphs that are compiled in here take `retain_graph=True` at any time.
+
+    torch refuses it once a backward may overwrite what it has saved, and we save more than it does.
+    """
+    before = set(torch.autograd.Function.__subclasses__())
+    yield
+    for function in set(torch.autograd.Function.__subclasses__()) - before:
+        if hasattr(function, "_backward_impl"):
+            _copy_donated_buffers(function)
+
+
+@uses_private_api
+def _copy_donated_buffers(function: Any) -> None:
+    from torch._functorch import config
+    from torch._prims_common import clone_preserve_strides
+
+    stock, metadata = function._backward_impl, function.metadata
+
+    def backward(ctx: Any, args: list[Any]) -> Any:
+        if not (metadata.bw_donated_idxs and keeps_graph()):
+            return stock(ctx, args)
+        for place in metadata.bw_donated_idxs:
+            args[place] = clone_preserve_strides(args[place].detach())
+        with config.patch(donated_buffer=False):
+            return stock(ctx, args)
+
+    function._backward_impl = staticmethod(backward)
+
+
 @uses_private_api
 def run_aot_autograd(
     graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, table: Table
@@ -69,11 +105,13 @@ def run_aot_autograd(
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
-    return aot_autograd(
-        fw_compiler=boxing,
-        decompositions=dict(table),
-        partition_fn=min_cut_rematerialization_partition,
-    )(graph, inputs)
+    def partition(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        pin_copies_of_inputs(graph)
+        return min_cut_rematerialization_partition(graph, *args, **kwargs)
+
+    return aot_autograd(fw_compiler=boxing, decompositions=dict(table), partition_fn=partition)(
+        graph, inputs
+    )
 
 
 @uses_private_api
@@ -153,19 +191,17 @@ def _stock_inductor() -> Callable[..., Any]:
 
 
 @uses_private_api
-def replace_inductor(
-    compiler: Callable[[GraphModule, Sequence[Any], dict[str, Any]], Any] | None,
-) -> None:
-    """Have `compiler(graph, inputs, options)` stand in for Inductor. None puts that back."""
+def replace_inductor(is_replaced: bool) -> None:
+    """Have our compiler stand in for Inductor, or put that back."""
     stock = _stock_inductor()
 
     def call(wrapper: Any, graph: GraphModule, inputs: Sequence[Any], **more: Any) -> Any:
-        assert compiler is not None
         if wrapper.compiler_name != "inductor":
             return stock(wrapper, graph, inputs, **more)
+        (compiler,) = inductors_stand_in
         return compiler(graph, inputs, {**wrapper.config, **(more.get("config_patches") or {})})
 
-    torch._TorchCompileInductorWrapper.__call__ = stock if compiler is None else call  # type: ignore[method-assign, assignment]
+    torch._TorchCompileInductorWrapper.__call__ = call if is_replaced else stock  # type: ignore[method-assign, assignment]
     if "torch._dynamo" in sys.modules:
         # Dynamo takes the backend for the same one, and would go on running what it has made.
         torch._dynamo.reset_code_caches()

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.fx import Node, traceback
+from torch.fx import GraphModule, Node, traceback
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ...refs.compat.missing_api import private_api, uses_private_api
 from ...refs.prims import constant
@@ -50,6 +51,28 @@ def keep_in_backward_graph(result: object) -> None:
     node.metadata["primrefs"] = scope = contextlib.ExitStack()
     node.register_prehook(lambda upstream: scope.enter_context(in_backward_graph()))
     node.register_hook(lambda gradients, upstream: scope.close())
+
+
+_COPY, _aten = "primrefs_copy", torch.ops.aten
+
+
+def spare_copy(x: Tensor) -> Tensor:
+    """A copy for the backward pass to read, since a program may overwrite the graph's inputs."""
+    with traceback.annotate({_COPY: True}):
+        return torch.neg(-x)  # Compilers drop a `clone`.
+
+
+def pin_copies_of_inputs(joint: GraphModule) -> None:
+    """Save each `spare_copy` that the partitioner would rather compute again from an input."""
+    from_inputs = set(joint.graph.find_nodes(op="placeholder"))
+    for node in joint.graph.nodes:
+        op = node.target
+        is_cheap = isinstance(op, OpOverload) and (op.is_view or torch.Tag.pointwise in op.tags)
+        if (is_cheap or op is _aten._to_copy.default) and from_inputs & {*node.all_input_nodes}:
+            from_inputs.add(node)
+            is_copy = op is _aten.neg.default and _COPY in node.meta.get("custom", ())
+            if is_copy and "backward" not in node.meta.get("partitioner_tag", ""):
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 @uses_private_api

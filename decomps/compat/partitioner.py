@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...refs.compat.tracing import known
+from .graphs import pin_copies_of_inputs
 
 aten = torch.ops.aten
 
@@ -44,6 +45,7 @@ class Partitioner(CustomPartitionerFn):
         for node in [*gm.graph.nodes]:
             if node in forward and _is_outer(node):
                 _repeat_in_backward(node)
+        pin_copies_of_inputs(gm)
         return (self.chosen or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
 
     def uuid(self) -> Any:

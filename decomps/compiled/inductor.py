@@ -7,7 +7,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..choices import Choice, choose
-from ..compat.compilers import inductor_option_names, reset_inductor, run_inductor
+from ..compat.compilers import (
+    inductor_option_names,
+    inductors_stand_in,
+    reset_inductor,
+    run_inductor,
+)
 from ..kernels.scan import define_kernels
 from .following import Request
 from .inductor_tuning import InductorTuning
@@ -42,12 +47,15 @@ def compile_graph(
 compile_graph.reset = reset_inductor  # type: ignore[attr-defined]
 
 
-def compile_as_blocks_say(
+def _compile_as_blocks_say(
     graph: GraphModule, inputs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
     """What stands in for Inductor under `enable()`. It replaces no op that a block does not."""
     request = replace(Request.of(), own=choose("aten", (), (), None))
     return _compile(request.resolve(), graph, inputs, None, options)
+
+
+inductors_stand_in.append(_compile_as_blocks_say)
 
 
 def _compile(

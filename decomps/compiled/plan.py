@@ -14,7 +14,7 @@ from ...refs.core import loss
 from ...refs.core.evaluators import Evaluator
 from ...refs.semantics import Semantics
 from ..choices import Choice
-from ..compat.compilers import sound_caches
+from ..compat.compilers import allowing_retained_graphs, sound_caches
 from ..compat.dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
 from ..compat.graphs import keep_in_backward_graph
 from ..eager.overrides import overrides, refs_take
@@ -128,6 +128,7 @@ class Plan:
 
         with (
             sound_caches(graph, self.fingerprint),
+            allowing_retained_graphs(),
             blocks.holding(None),
             _in_force.holding(self),
             evaluator.active(),

@@ -13,7 +13,7 @@ from ...refs.core import Call, Op
 from ...refs.core.evaluators import Evaluator
 from ...refs.core.promotion import FLOATS
 from ...refs.idioms import zeros
-from ..compat.graphs import in_backward_graph, is_tracing_backward, is_wrapper_subclass
+from ..compat.graphs import in_backward_graph, is_tracing_backward, is_wrapper_subclass, spare_copy
 from ..kernels.interface import (
     Result,
     by_autograd,
@@ -35,6 +35,12 @@ class Compiled(Evaluator):
         """A fast path may call any op that its compiler has."""
         called = prims.stock_call()
         return called is not None and called not in self.lowerings
+
+    def shortcut(self, op: Op[...], call: Call) -> None:
+        """Where torch saves the result alone, our backward must not need the caller's tensor."""
+        x = call.arguments[op.names[0]]
+        if op.signature.saves_result and torch.is_grad_enabled() and x.requires_grad:
+            call.arguments[op.names[0]] = spare_copy(x)
 
     def run(self, op: Op[...], call: Call, *args: Any) -> Tensor:
         operands = [x for x in args if isinstance(x, Tensor)]

@@ -8,7 +8,6 @@ from typing import Any, Self
 from ...refs.semantics import STABLE, Semantics
 from ..choices import Choice, choose
 from ..compat.compilers import replace_inductor
-from ..compiled.inductor import compile_as_blocks_say
 from ..table.catalog import Ops, select
 from .blocks import close_scope, open_scope, settings_for
 from .scopes import in_force
@@ -59,7 +58,7 @@ class Enabled:
 
 def _publish() -> None:
     in_force.everywhere = tuple(entry._scope for entry in _enabled)
-    replace_inductor(compile_as_blocks_say if _enabled else None)
+    replace_inductor(bool(_enabled))
     # Each new `Process` copies these settings, and a spawned one is sent them in a pickle.
     inherited = vars(multiprocessing.current_process())["_config"]
     inherited.pop("primrefs", None)

@@ -94,6 +94,27 @@ def tracked_call(spec, function, dtype=torch.float32):
 
 
 @each_with_a_path
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_backward_can_be_run_again_and_passes_a_nan_on(spec, dtype, as_if_large):
+    """Strong zeros run a node several times, and follow a NaN to see which elements matter."""
+    call, operands, leaves = tracked_call(spec, spec.op, dtype)
+    with decomps.use(strong_zeros=False):
+        result = call(*operands)
+        upstream = torch.rand(result.shape, generator=seeded()).to(dtype) + 1
+        given = upstream.clone()
+        first, marked, again = (
+            torch.autograd.grad(result, leaves, x, retain_graph=True)
+            for x in (given, upstream * math.nan, given)
+        )
+    assert torch.equal(given, upstream)
+    torch.testing.assert_close(first, again, rtol=0, atol=0)
+    for gradient, mark in zip(first, marked, strict=True):
+        assert mark[gradient != 0].isnan().all()
+        if getattr(OPS[spec.name].signature, "selects", False):
+            assert (mark[gradient == 0] == 0).all()
+
+
+@each_with_a_path
 def test_a_ref_takes_the_path_inside_a_block_and_only_there(spec, as_if_large):
     call, operands, _ = tracked_call(spec, spec.op)
     with mock.patch.object(OPS[spec.name].signature.__class__, "evaluate") as definition:

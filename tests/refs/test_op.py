@@ -1,6 +1,7 @@
 """`Op`: the functions that it makes, what attaches to it, and the primitives beneath it."""
 
 import ast
+from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from dev.pages import stub
 from primrefs import decomps, refs
 from primrefs.decomps.compiled.traced_paths import Compiled
+from primrefs.decomps.eager.closed_forms import EAGER
 from primrefs.decomps.kernels.interface import FastPath, Result, fast_path
 from primrefs.decomps.table.catalog import Overload
 from primrefs.decomps.table.entries import Entry
 from primrefs.decomps.table.tables import table_of
 from primrefs.refs import prims
-from primrefs.refs.core import elementwise, quirk, variant
+from primrefs.refs.core import Dims, Op, elementwise, quirk, rowwise, variant
 from primrefs.refs.core.evaluators import Evaluator
 from primrefs.refs.registry import FUNCTIONS, OPS
 
@@ -68,6 +70,23 @@ def test_a_quirk_a_variant_and_a_fast_path_each_take_their_calls():
         assert [function(x, 3).item(), function(x, 4).item()] == [101, 4]
         assert torch.autograd.grad(function(x, 3), x)[0].item() == 7
     assert "scaled" not in OPS
+
+
+@pytest.mark.parametrize("evaluator", [EAGER, Compiled()], ids=["eager", "compiled"])
+def test_a_composed_op_inherits_the_fast_paths_of_its_parts(evaluator):
+    @rowwise(reduces=True)
+    def composed(input: Tensor, dim: Dims) -> Tensor:
+        return OPS["logsumexp"](OPS["softplus"](input), dim)
+
+    x, found = (torch.randn(3, 2000) * 9).requires_grad_(), []
+    for block in (Evaluator().active(), evaluator.active()):
+        with block, mock.patch.object(Op, "define", autospec=True, side_effect=Op.define) as define:
+            result = composed.kernel(x, 1)
+            found.append((result, *torch.autograd.grad(result.sum(), x)))
+    torch.testing.assert_close(*found)
+    # In a graph, softplus takes its value from its definition, and its gradient from its slope.
+    parts = {call.args[0].name for call in define.call_args_list} - {"composed"}
+    assert parts == (set() if evaluator is EAGER else {"softplus", "sigmoid"})
 
 
 def test_an_entry_may_call_the_primitive_that_it_replaces():
