@@ -10,7 +10,7 @@ from torch import Tensor
 from ...refs import prims
 from ...refs.compat.nodes import under_compiled_autograd
 from ...refs.compat.tracing import beyond_reverse_mode
-from ...refs.core import Call, Op, elementwise, loss
+from ...refs.core import Call, Op, elementwise, loss, rowwise
 from ...refs.core.evaluators import Evaluator
 from ...refs.core.promotion import FLOATS
 from ...refs.idioms import zeros
@@ -50,7 +50,10 @@ def by_aten(path: FastPath, args: Sequence[Any], kernel: Callable[..., Tensor]) 
         args = [_cast(x, torch.float64) if isinstance(x, Tensor) else x for x in args]
     result = kernel(*args)
     zeros.exempt(result.grad_fn)
-    return _cast(result, torch.float32) if path.needs_float64 else result
+    result = _cast(result, torch.float32) if path.needs_float64 else result
+    # torch's formulas spread a sparse gradient over only the first element of each row.
+    reduces = isinstance(path.op.signature, rowwise) and path.op.signature.reduces
+    return taking_sparse_gradients(result) if reduces else result
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
