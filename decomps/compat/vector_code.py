@@ -165,8 +165,8 @@ def _combined(kind: str, total: Any, term: Any, *more: Any, **options: Any) -> A
 
 @contextlib.contextmanager
 def cheaper_vector_code() -> Iterator[None]:
-    steps: list[Any] = [where, neg, to_dtype_bitcast, *map(_comparison, _COMPARISONS)]
-    methods: dict[str, Any] = {step.__name__: staticmethod(step) for step in steps}
+    functions: list[Any] = [where, neg, to_dtype_bitcast, *map(_comparison, _COMPARISONS)]
+    methods: dict[str, Any] = {f.__name__: staticmethod(f) for f in functions}
     with (
         mock.patch.multiple(CppVecOverrides, **methods),
         mock.patch.object(CppVecKernel, "get_to_dtype_expr", _converted),

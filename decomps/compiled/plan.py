@@ -99,7 +99,7 @@ class Plan:
         evaluator: Evaluator = Compiled(tuning=self.tuning)
         of_hooks = evaluator
         if self.profile:
-            # A closed form's backward runs after its call, where no primitive would be mended.
+            # A closed form's backward runs after its call, where no stand-in is in force.
             differentiable = Fitted.to(replace(self.profile, gradients=True))
             evaluator, of_hooks = Evaluator(), replace(differentiable, lowerings={})
         kernels: dict[OpOverload, Kernel] = {}

@@ -24,11 +24,11 @@ def inside(block: AbstractContextManager[None], function: Function) -> Function:
             return await function(*args, **kwargs)
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        body, steps = function(*args, **kwargs), _Steps(block)
+        body, resumptions = function(*args, **kwargs), _Resumptions(block)
         resume, sent = body.send, None
         while True:
             try:
-                with steps.next():
+                with resumptions.next():
                     item = resume(sent)
             except StopIteration as end:
                 return end.value
@@ -38,11 +38,11 @@ def inside(block: AbstractContextManager[None], function: Function) -> Function:
                 resume, sent = body.throw, error
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        body, steps = function(*args, **kwargs), _Steps(block)
+        body, resumptions = function(*args, **kwargs), _Resumptions(block)
         resume, sent = body.asend, None
         while True:
             try:
-                with steps.next():
+                with resumptions.next():
                     item = await resume(sent)
             except StopAsyncIteration:
                 return
@@ -61,7 +61,7 @@ def inside(block: AbstractContextManager[None], function: Function) -> Function:
     return functools.wraps(function)(wrapper)
 
 
-class _Steps:
+class _Resumptions:
     """Enters a block for each step of a generator, and within it those open at the last yield."""
 
     def __init__(self, block: AbstractContextManager[None]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch._ops import OpOverload
 
 from .catalog import select
-from .lowering.stand_ins import MENDS
+from .lowering.stand_ins import STAND_INS
 from .toml_files import TomlFile
 
 VERSION = 1
@@ -49,7 +49,7 @@ class Profile:
                 if not isinstance(value, bool):
                     raise _BadField(f"{key} must be true or false, not {value!r:.100}", key)
             elif key == "untrusted":
-                object.__setattr__(self, key, _names(key, "primitive", value, MENDS))
+                object.__setattr__(self, key, _names(key, "primitive", value, STAND_INS))
             elif value is not None:
                 object.__setattr__(self, key, _names(key, "op", value, decomposable()))
 

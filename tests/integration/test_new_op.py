@@ -63,3 +63,9 @@ def test_the_tests_of_each_op_take_it(python):
     finished = python("-m", "pytest", "-q", *folders, "-m", "not slow", "-k", "hardshrink")
     assert finished.returncode == 0, finished.stdout
     assert int(re.search(r"(\d+) passed", finished.stdout)[1]) >= 15
+
+
+def test_the_manuals_slope_is_the_sources():
+    manual = (ROOT / "docs" / "adding-an-op.md").read_text()
+    (slope,) = re.findall(r"^```py\n(@slope.*?)^```", manual, re.MULTILINE | re.DOTALL)
+    assert slope in (ROOT / "refs" / "ops" / "logistic.py").read_text()

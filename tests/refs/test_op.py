@@ -13,6 +13,7 @@ from dev.pages import stub
 from primrefs import decomps, refs
 from primrefs.decomps.compiled.traced_paths import Compiled
 from primrefs.decomps.eager.closed_forms import EAGER
+from primrefs.decomps.eager.overrides import eager_overrides
 from primrefs.decomps.kernels.interface import FastPath, Result, fast_path
 from primrefs.decomps.table.catalog import Overload
 from primrefs.decomps.table.entries import Entry
@@ -87,6 +88,18 @@ def test_a_composed_op_inherits_the_fast_paths_of_its_parts(evaluator):
     # In a graph, softplus takes its value from its definition, and its gradient from its slope.
     parts = {call.args[0].name for call in define.call_args_list} - {"composed"}
     assert parts == (set() if evaluator is EAGER else {"softplus", "sigmoid"})
+
+
+@pytest.mark.parametrize("suffices", [False, True])
+def test_use_has_no_override_for_an_op_that_aten_gets_right(suffices):
+    @elementwise(aten="abs", aten_suffices=suffices)
+    def size(input: Tensor) -> Tensor:
+        return prims.abs(input)
+
+    overload = Overload(
+        aten.abs.default, None, None, Entry("abs", size.aten, size.kernel, size, None)
+    )
+    assert bool(eager_overrides([overload], refs.STABLE)) != suffices
 
 
 def test_an_entry_may_call_the_primitive_that_it_replaces():

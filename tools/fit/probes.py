@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...decomps.table.lowering.stand_ins import MENDS
+from ...decomps.table.lowering.stand_ins import STAND_INS
 from ..checking.targets.base import Target
 from ..checking.targets.programs import Exported
 from ..checking.workers.replies import Fault
@@ -104,7 +104,7 @@ def fields_for(faults: dict[str, str]) -> dict[str, Any]:
         "strides": False,
         **{name: name not in faults for name in ("float64", "log1p", "subnormals")},
         "reassociates": "reassociates" in faults,
-        "untrusted": [name for name in MENDS if name in faults],
+        "untrusted": [name for name in STAND_INS if name in faults],
     }
 
 

@@ -17,23 +17,23 @@ from ...kernels.interface import path_of
 from ...kernels.plain_power import lowered_pow
 from ...kernels.tuning import Tuning
 from ..profile import Profile
-from .stand_ins import Mend, Mending, log1p_by_log, mends_for, unfolded_sub
+from .stand_ins import StandIn, StandingIn, log1p_by_log, stand_ins_for, unfolded_sub
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted(Evaluator):
     profile: Profile
-    mends: Mapping[str, Mend]
+    stand_ins: Mapping[str, StandIn]
 
     @classmethod
     def to(cls, profile: Profile) -> Self:
-        mends = mends_for([*profile.untrusted])
+        stand_ins = stand_ins_for([*profile.untrusted])
         if profile.reassociates:
-            mends["sub"] = unfolded_sub
+            stand_ins["sub"] = unfolded_sub
         if not profile.log1p:
-            mends["log1p"] = log1p_by_log
+            stand_ins["log1p"] = log1p_by_log
         power = functools.partial(lowered_pow, has_float64=profile.float64)
-        return cls({"pow": power}, profile=profile, mends=mends)
+        return cls({"pow": power}, profile=profile, stand_ins=stand_ins)
 
     def run(self, op: Op[...], call: Call, *args: Any) -> Tensor:
         """A fast path's value leaves out the guards that only a gradient needs."""
@@ -52,5 +52,5 @@ class Fitted(Evaluator):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with super().active(), Mending(self.mends):
+        with super().active(), StandingIn(self.stand_ins):
             yield

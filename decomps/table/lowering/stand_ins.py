@@ -1,7 +1,7 @@
 """Stand-ins for the primitives that a backend gets wrong. Each sees real floats alone.
 
 A stand-in calls the backend's own kernel for ordinary numbers, and selects the rest by `where`.
-It may rely on those that are listed before it in `MENDS`, on `==` and `!=`, and on `where` for
+It may rely on those that are listed before it in `STAND_INS`, on `==` and `!=`, and on `where` for
 all but the sign of a zero.
 """
 
@@ -20,7 +20,7 @@ from ....refs import prims
 from ....refs.core.promotion import scalar_like
 from ....refs.prims import all_of, any_of, constant, isnan, where
 
-Mend = Callable[..., Tensor]
+StandIn = Callable[..., Tensor]
 
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -39,12 +39,12 @@ def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(flags == 0, one, chosen) * torch.where(flags == 1, one, other)
 
 
-def _with_float(name: str) -> Mend:
+def _with_float(name: str) -> StandIn:
     """A comparison with no whole number in it. IREE misfolds `2.0 < 0`, but not `2.0 < 0.0`."""
     return lambda a, b: getattr(operator, name)(a, float(b) if type(b) is int else b)
 
 
-def _ordered(name: str) -> Mend:
+def _ordered(name: str) -> StandIn:
     """A comparison that is false at NaN."""
 
     def compare(a: Tensor, b: Any) -> Tensor:
@@ -54,11 +54,11 @@ def _ordered(name: str) -> Mend:
     return compare
 
 
-def _mirrored(name: str) -> Mend:
+def _mirrored(name: str) -> StandIn:
     """`a > b` as `b < a`, which costs nothing."""
 
     def compare(a: Tensor, b: Any) -> Tensor:
-        mirror: Mend = getattr(operator, _MIRRORS[name])
+        mirror: StandIn = getattr(operator, _MIRRORS[name])
         return mirror(b if isinstance(b, Tensor) else scalar_like(b, a), a)
 
     return compare
@@ -111,7 +111,7 @@ def _pad(x: Tensor, widths: Sequence[int], value: float) -> Tensor:
     return where(prims.positions(padded, dim) < widths[-2], value, padded)
 
 
-MENDS: dict[str, Mend] = {
+STAND_INS: dict[str, StandIn] = {
     "where": _where,
     **{name: _ordered(name) for name in _MIRRORS},
     "neg": _neg,
@@ -124,11 +124,11 @@ MENDS: dict[str, Mend] = {
 """By the names that a profile may list as untrusted."""
 
 
-def mends_for(untrusted: Sequence[str]) -> dict[str, Mend]:
-    mends = {name: mend for name, mend in MENDS.items() if name in untrusted}
-    mirrored = [name for name in mends if name in _MIRRORS and _MIRRORS[name] not in mends]
-    trusted = {name: _with_float(name) for name in ("eq", "ne", *_MIRRORS) if name not in mends}
-    return trusted | mends | {name: _mirrored(name) for name in mirrored}
+def stand_ins_for(untrusted: Sequence[str]) -> dict[str, StandIn]:
+    stand_ins = {name: mend for name, mend in STAND_INS.items() if name in untrusted}
+    mirrored = [name for name in stand_ins if name in _MIRRORS and _MIRRORS[name] not in stand_ins]
+    trusted = {name: _with_float(name) for name in ("eq", "ne", *_MIRRORS) if name not in stand_ins}
+    return trusted | stand_ins | {name: _mirrored(name) for name in mirrored}
 
 
 def unfolded_sub(x: Tensor, y: Any) -> Tensor:
@@ -145,22 +145,22 @@ def log1p_by_log(x: Tensor) -> Tensor:
     return where(x == 0, x, torch.log(total) + correction)
 
 
-class Mending(TorchFunctionMode):
+class StandingIn(TorchFunctionMode):
     """Definitions spell comparisons with Python's operators, which only a mode can replace."""
 
-    def __init__(self, mends: Mapping[str, Mend]) -> None:
+    def __init__(self, stand_ins: Mapping[str, StandIn]) -> None:
         super().__init__()
-        self._mends = mends
+        self._stand_ins = stand_ins
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", "").strip("_"), kwargs or {}
-        if name not in self._mends or not args[name == "where"].is_floating_point():
+        if name not in self._stand_ins or not args[name == "where"].is_floating_point():
             result = function(*args, **kwargs)
             if function is torch.full and type(args[1]) in (int, float) and args[1] != 0:
                 _ordinary_constants[result] = True
             return result
-        earlier = list(self._mends)[: list(self._mends).index(name)]
-        with Mending({key: self._mends[key] for key in earlier}):
-            return self._mends[name](*args, **kwargs)
+        earlier = list(self._stand_ins)[: list(self._stand_ins).index(name)]
+        with StandingIn({key: self._stand_ins[key] for key in earlier}):
+            return self._stand_ins[name](*args, **kwargs)
