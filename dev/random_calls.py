@@ -10,7 +10,7 @@ from torch import Tensor
 
 from primrefs.opinfos.oracles import Pointwise, Rowwise
 from primrefs.opinfos.oracles.cases import Arguments
-from primrefs.opinfos.oracles.losses import Loss, RowLoss
+from primrefs.opinfos.oracles.losses import Loss
 from primrefs.opinfos.samples.draws import (
     BOOL,
     COMPLEX,
@@ -85,7 +85,7 @@ class RandomCall:
         return Arguments((x, ord, None if self._chance(0.15) else dim, keepdim), kwargs)
 
     def _loss_arguments(self, oracle: Loss, dtype: torch.dtype) -> Arguments:
-        rng, shape, by_class = self._rng, self._shape(), isinstance(oracle, RowLoss)
+        rng, shape, by_class = self._rng, self._shape(), isinstance(oracle.term, Rowwise)
         if by_class and shape:
             shape[min(len(shape) - 1, 1)] += 1
         classes = shape[1:2] or shape

@@ -1,7 +1,6 @@
 """Specs for plain torch `OpInfo`s, which bring samples but no exact oracle."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,19 +49,6 @@ class _ReferenceCase(Case):
         answer = self._answer.to(torch.complex128 if self.dtype.is_complex else torch.float64)
         near = Expected.near(Rounded(answer, self.cotangent * 0), self.dtype)
         return {VALUE: near.ruled(~answer.isfinite(), answer, exact=True)}
-
-    def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
-        return torch.as_tensor(points).any().expand(self._answer.shape)
-
-    def by_point(self, result: Tensor) -> Tensor:
-        return result
-
-    def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
-        return []
-
-    def abscissa(self) -> Tensor:
-        x = self.operands[0].real
-        return x if x.shape == self._answer.shape else self.cotangent * math.nan
 
 
 def _samples(info: Any, draw: Draws) -> Iterator[Sample]:

@@ -35,7 +35,7 @@ def spec(ref: Any, oracle: Any, *, ulp: tuple[float, float, float], **stated: An
         edges.insert(0, _nan_edge(oracle))
     names = {"name": name, "selected_by": op.signature.part_of or name}
     sampling = {key: stated.pop(key) for key in ("spans", "more", "floats") if key in stated}
-    derived = {
+    derived: dict[str, Any] = {
         "aten": _torch_name(name, op.aten, oracle),
         "aten_name": next((packet for packet in op.aten[:1] if packet != name), None),
         "inplace_variant": getattr(refs, f"{name}_", None),

@@ -15,7 +15,7 @@ from ... import refs
 from ..differences import KnownDifference, KnownRefusal
 from ..edges import ANY, Inputs, where
 from ..oracles import Rows, Rowwise, Scale, Situation
-from ..oracles.losses import RowLoss, working_dtype
+from ..oracles.losses import Loss, working_dtype
 from ..oracles.rowwise import sums_of_others
 from ..samples import Draws, Sample, draws
 from ..samples.draws import LENGTHS, twice
@@ -88,7 +88,7 @@ def _scale(at: Situation) -> Scale:
     return Scale(size.nan_to_num(0, 0), overflows=lost)
 
 
-_ORACLE = RowLoss(F.cross_entropy, Rowwise(_loss, "one", _rows, _scale, True, moderate_from=0))
+_ORACLE = Loss(F.cross_entropy, Rowwise(_loss, "one", _rows, _scale, True, moderate_from=0))
 
 
 def _labels(labels: Any) -> Tensor:

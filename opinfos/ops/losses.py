@@ -14,7 +14,7 @@ from ... import refs
 from ..differences import KnownDifference, known
 from ..edges import ANY, Edge, any_nan, where
 from ..oracles import Case, Pointwise, Scale, Situation
-from ..oracles.losses import ElementwiseLoss
+from ..oracles.losses import Loss
 from ..samples import Draws, Sample, draws
 from ..samples.draws import LENGTHS, Span, special_values, twice
 from ..spec import BadCall
@@ -108,7 +108,7 @@ def _kl_overflows(x: Tensor, target: Tensor, logs: Tensor, divisor: Tensor) -> T
     return (p == inf) | (x.isfinite() & steps.isinf())
 
 
-_KL = ElementwiseLoss(
+_KL = Loss(
     F.kl_div,
     Pointwise(
         lambda x, target, log_target=0: Piecewise(
@@ -210,7 +210,7 @@ def _slope_against(x: Tensor, target: Tensor, weight: Tensor, pos_weight: Tensor
     return -x * weight * pos_weight.where(x < 0, 1)
 
 
-_BINARY = ElementwiseLoss(
+_BINARY = Loss(
     F.binary_cross_entropy_with_logits,
     Pointwise(
         lambda x, target, weight=1, pos_weight=1: (

@@ -94,9 +94,8 @@ def _scale(at: Situation) -> Scale:
     if at.quantity.kind == "second":
         shares = size / at.value
         own = (shares ** (ord - 2)).nan_to_num(0, 0) * sums_of_others(shares**ord) * moves
-        terms = (
-            (own + slopes * sums_of_others(slopes * moves)) * abs(ord - 1) / at.value * bool(ord)
-        )
+        factor = abs(ord - 1) / at.value if ord else 0
+        terms = (own + slopes * sums_of_others(slopes * moves)) * factor
     terms = terms.nan_to_num(0, 0) * (moves.count_nonzero(1)[:, None] > 1)
     # A step may be lost beside an element that is subnormal or not finite, or a result that is not.
     beyond = torch.cat([size, at.value, at.slopes[0].abs(), at.exact.abs()], 1) > limits.max
@@ -144,12 +143,9 @@ def _ord(case: Case) -> Any:
 def _out_of_range(case: Case) -> Tensor:
     """aten raises each element to the order as it stands, which overflows or underflows long before
     the norm does."""
-    size, limits = (
-        case.operands[0].abs(),
-        torch.finfo(torch.promote_types(case.dtype, torch.float32)),
-    )
+    size, dtype = case.operands[0].abs(), torch.promote_types(case.dtype, torch.float32)
     reach = size.log2().abs() * max(abs(_ord(case)), abs(_ord(case) - 2))
-    return torch.logical_and(reach > -0.9 * math.log2(limits.smallest_normal), size != 0)
+    return torch.logical_and(reach > -0.9 * math.log2(torch.finfo(dtype).tiny), size != 0)
 
 
 @known("value", "root by a rounded exponent")

@@ -124,9 +124,9 @@ class Case(ABC):
     @abstractmethod
     def _solve(self) -> dict[Quantity, Expected]: ...
 
-    @abstractmethod
     def touched(self, points: Tensor | bool, quantity: Quantity) -> Tensor:
         """The elements of a quantity that depend on any of the marked points."""
+        return torch.as_tensor(points).any().expand(self.cotangent.shape)
 
     def matches(self, arguments: Sequence[Any]) -> Iterator[tuple[Edge, Tensor]]:
         """Each edge that applies somewhere, with where it does and no earlier one."""
@@ -141,20 +141,21 @@ class Case(ABC):
         """False for an op that has no edge table."""
         return False
 
-    @abstractmethod
     def by_point(self, result: Tensor) -> Tensor:
         """For each point, its own element of something shaped like the result."""
+        return result
 
     def expected_value_by_point(self) -> Tensor:
         return self.by_point(self.expected[VALUE].value)
 
-    @abstractmethod
     def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         """Smaller calls that compute this element too, smallest first."""
+        return []
 
-    @abstractmethod
     def abscissa(self) -> Tensor:
         """For each element of the result, the input to plot its error against."""
+        x = self.operands[0].real
+        return x if x.shape == self.cotangent.shape else self.cotangent * torch.nan
 
 
 def with_edge(

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from .expected import VALUE, Quantity
-from .multiprecision import NO_ANSWER, exp, log, round_number, working_precision
+from .multiprecision import exp, log, round_number, working_precision
 
 Parts = dict[int, Any]
 """Numbers by their places on a tape. One that is absent is a zero which beats any slope."""
@@ -224,13 +224,13 @@ def solve_row(
             found[quantity] = [parts.get(place, 0) for place in places]
         return found
 
-    def rounded(quantity: Quantity, n: int, number: Any) -> tuple[complex, float]:
-        if quantity.kind == "tangent" and silent[n]:
-            return NO_ANSWER
-        if dtypes[1].is_complex and not dtypes[0].is_complex:
-            is_real = quantity.is_like_result
-            return round_number(number.real if is_real else number, dtypes[not is_real])
-        return round_number(number, dtypes[0])
+    def rounded(quantity: Quantity, numbers: list[Any]) -> list[tuple[complex, float]]:
+        dtype = dtypes[1] if dtypes[1].is_complex and not quantity.is_like_result else dtypes[0]
+        if dtypes[1].is_complex and not dtype.is_complex:
+            numbers = [x.real for x in numbers]
+        if quantity.kind == "tangent":
+            numbers = [math.nan if nan else x for nan, x in zip(silent, numbers, strict=True)]
+        return [round_number(x, dtype) for x in numbers]
 
     with mpmath.workprec(working_precision(first, dtypes[0], True)), np.errstate(all="ignore"):
         arguments = [_argument(x, tape if i in moved else None) for i, x in enumerate(row)]
@@ -243,7 +243,7 @@ def solve_row(
         if dense:  # There a result with no value is a masked one, which passes no gradient.
             weights = tuple(0 if nan else w for nan, w in zip(silent, weights, strict=True))
         exact = {VALUE: [y.value for y in results], **derivatives(tape, _exactly)}
-        answers = {q: [rounded(q, n, x) for n, x in enumerate(exact[q])] for q in exact}
+        answers = {quantity: rounded(quantity, numbers) for quantity, numbers in exact.items()}
     # Floats are quicker, and in a dense row they cannot overflow.
     size: Any = (lambda x: abs(complex(x))) if dense else abs
     sizes = derivatives(tape.sizes(size), abs) if with_terms else {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -140,8 +140,7 @@ class Expected:
 
     def map(self, rearrange: Any) -> Self:
         """The same answers with their elements rearranged."""
-        names = [field.name for field in fields(self) if field.name != "dtype"]
-        return replace(self, **{name: rearrange(getattr(self, name)) for name in names})
+        return replace(self, **{k: rearrange(x) for k, x in vars(self).items() if k != "dtype"})
 
     def ruled(self, where: Tensor, value: Tensor, exact: bool) -> Self:
         """With an edge's answer in place of the formula's."""

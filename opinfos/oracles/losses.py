@@ -24,23 +24,28 @@ Named = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Loss:
-    """What the oracles of losses share. An edge takes a mean's divisor after the operands."""
+    """An edge takes a mean's divisor after all that the term takes."""
 
     like: Callable[..., Tensor]
     """The function of `torch.nn.functional` whose arguments the samples have."""
-    term: Any
-    """The oracle of each element's or row's loss."""
+    term: Pointwise | Rowwise
+    """The oracle of each element's or row's loss. The parameters of a `Pointwise` are the loss's of
+    the same names, and may be tensors. The `arrange` of a `Rowwise` takes the loss's by name."""
 
     @property
     def operand_names(self) -> list[str]:
-        return list(self.term.operand_names)
+        return self.term.operand_names[:2]
 
     @property
     def order(self) -> int:
-        return int(self.term.order)
+        return self.term.order
 
     def describe(self) -> str:
         return f"{self.term.describe()}, before the reduction"
+
+    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
+        case = _ElementwiseLossCase if isinstance(self.term, Pointwise) else _RowLossCase
+        return case(self, call, dtype, edges)
 
     def named(self, call: Arguments) -> Named:
         """Every argument, with the `reduction` that the legacy ones stand for."""
@@ -72,25 +77,6 @@ def working_dtype(*arguments: Any) -> torch.dtype:
     floats = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
     dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
     return functools.reduce(torch.promote_types, dtypes, torch.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class ElementwiseLoss(Loss):
-    term: Pointwise
-    """Of the input and the target. Its parameters are the loss's of the same names, and may be
-    tensors."""
-
-    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
-        return _ElementwiseLossCase(self, call, dtype, edges)
-
-
-@dataclass(frozen=True, eq=False)
-class RowLoss(Loss):
-    term: Rowwise
-    """Its `arrange` takes the loss's arguments by name."""
-
-    def bind(self, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]) -> Case:
-        return _RowLossCase(self, call, dtype, edges)
 
 
 class _Reduced(Case):
@@ -146,7 +132,7 @@ class _Reduced(Case):
 
 class _ElementwiseLossCase(_Reduced, PointwiseCase):
     def __init__(
-        self, loss: ElementwiseLoss, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
+        self, loss: Any, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
         super().__init__(loss.term, Arguments(call.args[:2], {}), dtype, edges)
         named = loss.named(call.to("cpu"))
@@ -174,13 +160,13 @@ class _ElementwiseLossCase(_Reduced, PointwiseCase):
 
 class _RowLossCase(_Reduced, RowwiseCase):
     def __init__(
-        self, loss: RowLoss, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
+        self, loss: Any, call: Arguments, dtype: torch.dtype, edges: Sequence[Edge]
     ) -> None:
         self.loss = loss
         super().__init__(loss.term, call, dtype, edges)
         sizes = fractions(self.factors.shape, self.gradient_dtypes).where(self.moderate, 1)
         self.cotangent = self._as_result(self.factors * sizes)
-        self._reduce(loss.named(call), self.given.count)
+        self._reduce(loss.named(call), self.given.divisor)
 
     def _arranged(self, *args: Any, **kwargs: Any) -> Rows:
         return self.oracle.rows(**self.loss.named(Arguments(args, kwargs)))

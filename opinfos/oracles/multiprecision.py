@@ -38,9 +38,9 @@ def round_number(exact: Any, dtype: torch.dtype) -> tuple[complex, float]:
     if isinstance(exact, mpmath.mpc):
         return NO_ANSWER
     nearest = float(exact)
-    if dtype != torch.float64 or not math.isfinite(nearest):
+    if dtype != torch.float64 or not (exact and math.isfinite(nearest)):
         return nearest, 0.0
-    return nearest, float((exact - nearest) / math.ulp(nearest))
+    return nearest, float(mpmath.ldexp(exact - nearest, 1 - math.frexp(math.ulp(nearest))[1]))
 
 
 def working_precision(numbers: Sequence[complex], dtype: torch.dtype, cancels: bool) -> int:

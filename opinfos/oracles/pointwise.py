@@ -276,9 +276,6 @@ class PointwiseCase(Case):
     def _arguments(self) -> list[Tensor]:
         return [*self.operands, *(torch.tensor(x, dtype=torch.float64) for x in self.parameters)]
 
-    def by_point(self, result: Tensor) -> Tensor:
-        return result
-
     def excerpts(self, quantity: Quantity, index: tuple[int, ...]) -> list[Arguments]:
         if not quantity.is_like_result and self.call.args[quantity.by[-1]].shape != self.shape:
             return []

@@ -1,5 +1,6 @@
 """The exact oracle of an op over rows: a NumPy formula for one row, run on dual numbers."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ class Rows(NamedTuple):
     """Of a result that holds the rows' results in order. None if it is laid out as the input."""
     excerpt: Callable[[Any], tuple[Any, ...]] | None = None
     """From an index into the rows to the first arguments of a call on those alone."""
-    count: Tensor | None = None
+    divisor: Tensor | None = None
     """What a loss's mean divides by, if not by the number of rows."""
 
 
@@ -202,11 +203,9 @@ class RowwiseCase(Case):
                 answers[quantity] = answer.map(self._as_result)
                 continue
             answer = replace(answer, value=answer.value.conj().resolve_conj()).times(factors)
-            inverse = self.inverses[position := quantity.by[-1]]
-            if inverse is None:
-                answers[quantity] = answer.summed(lambda x, i=position: self._as_operand(x, i))
-            else:
-                answers[quantity] = answer.map(lambda x, index=inverse: x.flatten()[index])
+            laid = functools.partial(self._as_operand, position=quantity.by[-1])
+            shared = self.inverses[quantity.by[-1]] is None
+            answers[quantity] = answer.summed(laid) if shared else answer.map(laid)
         return answers
 
     def _exact(
@@ -223,10 +222,8 @@ class RowwiseCase(Case):
         moves = [_tuples(x.tolist()) for x in (weights, *directions.values())]
         dense, own = self.dense.flatten().tolist(), self.oracle.own_terms
         form = (self.oracle.formula, (self.dtype, self.rows.dtype), tuple(quantities))
-        solved = [
-            solve_row(*form, row, move, dense[n], (dense[n] or not self.picks) and not own)
-            for n, (row, move) in enumerate(zip(zip(*columns), zip(*moves), strict=True))  # noqa: B905
-        ]
+        rows = zip(zip(*columns, strict=True), zip(*moves, strict=True), dense, strict=True)
+        solved = [solve_row(*form, *row, (row[2] or not self.picks) and not own) for row in rows]
         exact, terms = {}, {}
         for quantity in quantities:
             like = weights if quantity.is_like_result else self.places[quantity.by[-1]]
@@ -254,7 +251,8 @@ class RowwiseCase(Case):
             scale = self.oracle.scale(at) if self.rows.numel() else Scale()
             floor = total.fmax(torch.as_tensor(scale.floor))
             near = Expected.near(exact[quantity], dtype, floor, scale.amplification)
-            near = near.with_unit(total > 0, near.unit.fmax(ulp(total, dtype)))
+            if total.any():
+                near = near.with_unit(total > 0, near.unit.fmax(ulp(total, dtype)))
             answers[quantity] = near.rough(torch.as_tensor(scale.overflows))
         return answers
 
