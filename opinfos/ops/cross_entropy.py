@@ -57,7 +57,7 @@ def _loss(x: Any, target: Any, weight: Any, used: Any, smoothing: Any, largest: 
     total, shares = np.exp(x).sum(), _shares(x, target[used], weight[used], smoothing)
     costs = (np.log(total) if total != 0 else 0) - x[used]
     # A class whose cost the dtype cannot hold is impossible. With no share it is left out.
-    impossible = costs > largest
+    impossible = costs > largest + largest * 2**-54
     costs[impossible] += inf
     return (shares * costs)[~impossible | (shares != 0)].sum()
 
