@@ -14,7 +14,7 @@ from primrefs.tools.checking.targets.loading import load_target
 from primrefs.tools.cli import main
 
 
-def test_a_fit_mends_onnx_runtimes_logsigmoid(tmp_path, capsys):
+def test_a_fit_fixes_onnx_runtimes_logsigmoid(tmp_path, capsys):
     pytest.importorskip("onnxruntime")
     path = str(tmp_path / "profile.toml")
     options = ["--target", "onnxruntime", "--ops", "logsigmoid"]

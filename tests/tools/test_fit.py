@@ -136,12 +136,12 @@ NAN, OFF, ERROR = {"nan-inf": "a NaN"}, {"value": "a bit off"}, {"error": "an er
 @pytest.mark.parametrize(
     ("native", "fitted", "cost", "decomposed", "reason"),
     [
-        ([NAN, {}], [{}, {}], 3, True, "mends 1 sample and takes 3.0 times as long as the kernel"),
+        ([NAN, {}], [{}, {}], 3, True, "fixes 1 sample and takes 3.0 times as long as the kernel"),
         ([NAN | OFF], [OFF], 1, True, "(behind); natively a NaN"),
         ([NAN, {}], [{}, {}], 3.1, False, "(alone), and --max-slowdown is 3"),
         ([NAN, NAN, {}], [{}, {}, OFF], 1, False, "would spoil 1 sample: a bit off"),
         ([ERROR, OFF], [{}, NAN], 1, False, "would spoil 1 sample: a NaN"),
-        ([NAN], [NAN], 1, False, "mends nothing"),
+        ([NAN], [NAN], 1, False, "fixes nothing"),
         ([{}], None, 1, False, "every sample passes"),
     ],
 )

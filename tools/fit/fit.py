@@ -34,7 +34,7 @@ class Fit:
     """What the probes found."""
     trials: list[Trial]
     limit: float
-    """The most slowdown that a mended sample is worth."""
+    """The most slowdown that a fixed sample is worth."""
 
     @property
     def profile(self) -> Profile:
@@ -60,19 +60,19 @@ class Fit:
         return "\n".join([*lines, "]", ""])
 
     def summary(self) -> str:
-        mended, wrong = [], []
+        fixed, wrong = [], []
         for trial in self.trials:
             why, after = trial.reason(self.limit), trial.outcome(self.limit)
             if trial.is_decomposed(self.limit):
-                mended.append(f"  {trial.op}: {why}")
-                why = "decomposing it does not mend these"
+                fixed.append(f"  {trial.op}: {why}")
+                why = "decomposing it does not fix these"
             if failing := [faults for faults in after if faults]:
                 counts = ", ".join(f"{count} {kind}" for kind, count in kinds(failing).items())
                 wrong.append(f"  {trial.op}: {len(failing)} of {len(after)} samples ({counts})")
                 wrong += [f"    such as {example(failing)}", f"    because {why}"]
         sections = {
             "Primitives": [f"  {subject}: {sign}" for subject, sign in self.faults.items()],
-            "Mended": mended,
+            "Fixed": fixed,
             "Left wrong": wrong,
         }
         before = [faults for trial in self.trials for faults in trial.native]
@@ -81,7 +81,7 @@ class Fit:
             [
                 *(line for title, xs in sections.items() if xs for line in (title, *xs, "")),
                 f"{self.target}: {sum(map(bool, before))} of {len(before)} samples fail natively, "
-                f"and {left} with the profile" + ", which decomposes no op" * (not mended),
+                f"and {left} with the profile" + ", which decomposes no op" * (not fixed),
             ]
         )
 

@@ -30,7 +30,7 @@ _LEAST_PATIENCE = 20
 
 _NO_RESULT = frozenset({"error", "crash", "timeout"})
 _GRAVITY = (_NO_RESULT, {"nan-inf"})
-"""Losing a fault of one of these kinds mends a sample, and gaining one spoils it."""
+"""Losing a fault of one of these kinds fixes a sample, and gaining one spoils it."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Trial:
     """Why the timing failed."""
 
     @property
-    def mended(self) -> list[Faults]:
+    def fixed(self) -> list[Faults]:
         return [old for old, new in self._pairs() if _gravity(new) > _gravity(old)]
 
     @property
@@ -63,7 +63,7 @@ class Trial:
 
     def is_decomposed(self, limit: float) -> bool:
         harms = self.has_kernel and (self.spoiled or self.is_too_slow(limit))
-        return bool(self.mended) and not harms
+        return bool(self.fixed) and not harms
 
     def outcome(self, limit: float) -> list[Faults]:
         return self.fitted if self.fitted and self.is_decomposed(limit) else self.native
@@ -74,7 +74,7 @@ class Trial:
         if not self.has_kernel:
             entry = (
                 ""
-                if self.mended
+                if self.fixed
                 else f"; nor does its decomposition run: {example(self.fitted or [])}"
             )
             return f"has no kernel: {example(self.native)}{entry}"
@@ -82,9 +82,9 @@ class Trial:
             return f"its decomposition {self._cost()}, and --max-slowdown is {limit:g}"
         if self.spoiled:
             return f"decomposing it would spoil {_samples(self.spoiled)}: {example(self.spoiled)}"
-        if not self.mended:
-            return f"decomposing it mends nothing: {example(self.fitted or [])}"
-        return f"mends {_samples(self.mended)} and {self._cost()}; natively {example(self.mended)}"
+        if not self.fixed:
+            return f"decomposing it fixes nothing: {example(self.fitted or [])}"
+        return f"fixes {_samples(self.fixed)} and {self._cost()}; natively {example(self.fixed)}"
 
     def _cost(self) -> str:
         if self.untimed:
