@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ RUNS_BACKWARD = "_engine_run_backward"
 
 with private_api():
     SAFE_SOFTMAX: OpOverload = torch.ops.aten._safe_softmax.default
-    """Attention's softmax. It calls the plain one, and then mends the rows that are all -inf."""
+    """Attention's softmax. It calls the plain one, and then zeroes the rows that are all -inf."""
 
 
 @uses_private_api
@@ -52,17 +52,6 @@ def unobserved() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
     ):
         yield
-
-
-@uses_private_api
-def call_unobserved(work: Callable[..., Any], *args: Any) -> Any:
-    """As `unobserved`, in a fraction of the time."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-    ):
-        return work(*args)
 
 
 @uses_private_api
@@ -106,12 +95,18 @@ def has_compiled() -> bool:
     return utils is not None and bool(utils.counters.get("stats", {}).get("unique_graphs"))
 
 
-BackwardHook = Callable[[Callable[[], Any], Sequence[Tensor | GradientEdge], bool, bool], Any]
-"""Takes a backward pass to run, its roots, whether it fills `.grad`, and `create_graph`."""
+class Pass(NamedTuple):
+    roots: Sequence[Tensor | GradientEdge]
+    seeds: Sequence[Tensor | None]
+    keeps_graph: bool
+    creates_graph: bool
+    inputs: Sequence[Tensor | GradientEdge]
+    accumulates: bool
+    """Whether it fills `.grad`."""
 
 
 @contextlib.contextmanager
-def hooked_on_backward(hook: BackwardHook) -> Iterator[None]:
+def hooked_on_backward(hook: Callable[[Callable[[], Any], Pass], Any]) -> Iterator[None]:
     """Hook the passes of `backward`, `autograd.grad` and `torch.func`, in every thread."""
     with private_api():
         stock = getattr(torch.autograd, RUNS_BACKWARD)
@@ -121,7 +116,7 @@ def hooked_on_backward(hook: BackwardHook) -> Iterator[None]:
         run = functools.partial(stock, *args, **kwargs)
         if not is_hooked or is_tracing() or under_compiled_autograd():
             return run()
-        return hook(run, args[0], kwargs["accumulate_grad"], args[3])
+        return hook(run, Pass._make([*args[:5], kwargs["accumulate_grad"]]))
 
     hide_from_dynamo(run_backward)
     with replaced(torch.autograd, RUNS_BACKWARD, run_backward):
@@ -129,6 +124,27 @@ def hooked_on_backward(hook: BackwardHook) -> Iterator[None]:
             yield
         finally:
             is_hooked = False
+
+
+def nodes_behind(roots: Sequence[Tensor | GradientEdge]) -> Iterator[Node]:
+    seen = {None, *(x.grad_fn if isinstance(x, Tensor) else x.node for x in roots)}
+    pending: list[Node] = list(seen - {None})
+    while pending:
+        yield (node := pending.pop())
+        new = {child for child, _ in node.next_functions} - seen
+        seen |= new
+        pending += new
+
+
+@uses_private_api
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+@uses_private_api
+def is_in_function_forward() -> bool:
+    """An `autograd.Function` turns off both modes of differentiation, and `no_grad` only one."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 @uses_private_api

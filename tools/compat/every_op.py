@@ -147,7 +147,8 @@ class Schema(NamedTuple):
     """The arguments whose values it does not read."""
     is_view: bool
     is_pointwise: bool
-    is_random: bool
+    is_input: bool
+    """Its result is random, or comes from outside."""
     leaves_unset: bool
     """It returns memory as it finds it."""
 
@@ -165,15 +166,20 @@ def schema(op: OpOverload) -> Schema:
     if name in ("copy", "fill", "lift_fresh") or name.endswith("_like") or name.startswith("new_"):
         ignores.add(0)
     is_view = op.is_view or packet is aten._unsafe_view or torch.Tag.inplace_view in op.tags
+    is_unset = "empty" in name.split("_")
     return Schema(
         name="tensor" if name == "lift_fresh" else name,
         writes=tuple((i, a.name) for i, a in written),
         ignores=frozenset(ignores),
         is_view=is_view and name != "lift_fresh",
         is_pointwise=torch.Tag.pointwise in op.tags or packet in _COPIES,
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        leaves_unset="empty" in name.split("_"),
+        is_input=torch.Tag.nondeterministic_seeded in op.tags or is_unset or name == "lift_fresh",
+        leaves_unset=is_unset,
     )
+
+
+def written_by(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in(args[i] if i < len(args) else kwargs.get(k) for i, k in schema(op).writes)
 
 
 def may_be_in_flight(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

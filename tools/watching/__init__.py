@@ -1,5 +1,5 @@
-"""`primrefs watch`: where a running program's NaN is born, and which harmful edges it meets.
+"""`primrefs watch`: where a running program's NaN starts, and which harmful edges it meets.
 
-`nans/` does the first. For the second, `observer` sees the ops that have edge tables, and has
-`conditions` count their edges. `session` joins the two.
+`nans/` finds the first, and `advice/` its cure. For the second, `observer` sees the ops that have
+edge tables, and has `conditions` count their edges. `session` joins the two.
 """

@@ -44,6 +44,8 @@ class Site(NamedTuple):
     """The innermost line outside all libraries, or else the innermost one outside torch."""
     library: Line | None = None
     """The line within it that ran the op: a library's, or else torch's."""
+    caller: Line | None = None
+    """If `line` is in an imported module, the nearest line outside that module's package."""
     op: str | None = None
     """Its name, if the call is part of an op that has an edge table."""
     is_ours: bool = False
@@ -80,7 +82,7 @@ def is_primrefs_at_work(frame: FrameType | None) -> bool:
 def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
     """None for a call that the program did not write: a backward formula's, or primrefs' own."""
     nearest: dict[int, Line] = {}
-    is_ours = False
+    is_ours, package = False, None
     while frame is not None and _USER not in nearest:
         code = frame.f_code
         if code.co_name == autograd.RUNS_BACKWARD and _LIBRARY not in nearest:
@@ -91,15 +93,26 @@ def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
             is_ours |= _LIBRARY not in nearest and code.co_filename.startswith(_OURS)
             if (distance := _distance(frame)) not in nearest:
                 nearest[distance] = Line(code.co_filename, frame.f_lineno)
+                package = _package(frame) if distance == _USER else None
         frame = frame.f_back
     lines = [nearest[d] for d in (_USER, _LIBRARY, _IN_TORCH) if d in nearest]
     if not lines or (is_ours and min(nearest) == _IN_TORCH):
         return None
-    return _shared(lines[0], lines[1] if len(lines) > 1 else None, op, is_ours)
+    # A library that is not in site-packages looks like the user's own code.
+    while frame is not None and package and (_distance(frame) or _package(frame) == package):
+        frame = frame.f_back
+    outer = Line(frame.f_code.co_filename, frame.f_lineno) if frame and package else None
+    return _shared(lines[0], lines[1] if len(lines) > 1 else None, outer, op, is_ours)
+
+
+def _package(frame: FrameType) -> str | None:
+    """None for a script."""
+    spec = frame.f_globals.get("__spec__")
+    return spec and str(spec.name).partition(".")[0]
 
 
 def derived(site: Site, op: str) -> Site:
-    return _shared(site.line, site.library, site.op or op, site.is_ours, True)
+    return _shared(site.line, site.library, site.caller, site.op or op, site.is_ours, True)
 
 
 _shared = functools.lru_cache(maxsize=1 << 14)(Site)

@@ -1,5 +1,6 @@
 """The ops' edge data, put to live calls. No tensor's value is read on the host here."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch._ops import OpOverload
 from ...decomps.table.catalog import select
 from ...opinfos.edges import Edge
 from ...opinfos.ops import SPECS
+from ...opinfos.oracles.losses import Loss
 from ...opinfos.oracles.pointwise import Pointwise
 from ...opinfos.oracles.rowwise import Rowwise
 from ...opinfos.spec import OpSpec, build_args
@@ -37,6 +39,13 @@ def watched_ops() -> dict[OpOverload, OpSpec]:
                 if op is not None and not is_composite(op):
                     ops[op] = spec
     return ops
+
+
+@functools.cache
+def loss_ops() -> dict[OpOverload, OpSpec]:
+    """torch builds these from smaller ops, in which their NaN are found."""
+    specs = [spec for spec in SPECS.values() if isinstance(spec.oracle, Loss)]
+    return {overload.functional: spec for spec in specs for overload in select([spec.name])}
 
 
 def edges_that_matter(spec: OpSpec, args: Sequence[Any], tracked: Collection[int]) -> list[Edge]:

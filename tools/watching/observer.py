@@ -17,7 +17,6 @@ from ..compat.every_op import is_tracing
 from ..errors import one_line
 from . import blame, conditions
 from .blame import Site
-from .losses import NO_LABEL, LossCall, labels_if_none_counts, loss_ops
 from .report import Gap
 
 COMPILED = "compiled or exported code"
@@ -46,7 +45,6 @@ class _Enclosing(threading.local):
 
     is_judged = False
     op: str | None = None
-    loss: LossCall | None = None
     tracked: frozenset[int] | None = None
     """The operands whose gradients the enclosing `torch.func` transforms track."""
 
@@ -58,7 +56,6 @@ class Observer:
         self.calls = 0
         self.gaps: dict[Gap, None] = {}
         self.is_traced: Callable[[], bool] = lambda: True
-        self.losses = loss_ops()
         self._specs = specs
         self._process = os.getpid()
         self._enclosing = _Enclosing()
@@ -68,37 +65,7 @@ class Observer:
 
     @property
     def op_under_way(self) -> str | None:
-        loss = self._enclosing.loss
-        return self._enclosing.op or (loss.name if loss else None)
-
-    @property
-    def loss_under_way(self) -> LossCall | None:
-        return self._enclosing.loss
-
-    def run_loss(
-        self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """The hook on a loss that torch computes. The ops within it are observed as usual."""
-        if op not in self.losses or self._enclosing.loss is not None:
-            return stock(*args, **kwargs)
-        self.count_labels(op, args, kwargs)
-        self._enclosing.loss = LossCall(self.losses[op].name, op, args, kwargs)
-        try:
-            return stock(*args, **kwargs)
-        finally:
-            self._enclosing.loss = None
-
-    def count_labels(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The hook on a call that `use` takes."""
-        spec = self.losses.get(op)
-        if spec is None or is_tracing() or os.getpid() != self._process:
-            return
-        site = blame.site_of(blame.caller(), spec.name)
-        if site is None or _obstacle(args) or internals.is_transformed(args[1]):
-            return
-        with self._lock, internals.unobserved():
-            if (n := labels_if_none_counts(spec, args)) is not None:
-                self._add((Met(site, spec, NO_LABEL), _stream(n.device)), n.sign(), n, 0 * n)
+        return self._enclosing.op
 
     def __call__(
         self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -11,6 +11,7 @@ FORMAT = "primrefs-watch"
 VERSION = 1
 
 Role = Literal["from", "then", "forward"]
+Phase = Literal["forward", "backward", "optimizer", "after backward"]
 Reached = Literal["loss", "gradient", "result"]
 
 
@@ -66,21 +67,25 @@ class Related(Place):
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """The birth of a NaN or an infinity that mattered."""
+    """Where a NaN or an infinity that mattered came from."""
 
     file: str
     line: int
     source: str
     library: Place | None
+    caller: Place | None
     op: str
     what: str
     step: int
+    phase: Phase
     backward: bool
     event: str
     related: Related | None
     reached: Reached
     passes: int
     cure: str
+    replayed: bool
+    """Whether the failed step ran again under the cure, and came out finite."""
     gradient: Literal["exact", "convention"] | None
     """What the gradient is under `use()`, if that is the cure."""
     harmless: bool
@@ -109,17 +114,15 @@ class WatchReport:
 
     @property
     def failed(self) -> bool:
-        """Whether there is a birth or a finding that is not harmless."""
-        return not all(x.harmless for x in self.births) or not all(
-            x.harmless for x in self.findings
-        )
+        """Whether there is a failure or an edge that is not harmless."""
+        return not all(x.harmless for x in self.births + self.findings)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
 
     def __str__(self) -> str:
-        # An edge that gave birth to a NaN has that birth's cure, and is the same news.
-        told = {birth.cure for birth in self.births}
+        # An edge that led to a failure has that failure's cure, and is the same news.
+        told = {cause.cure for cause in self.births}
         findings = [f for f in self.findings if f.cure not in told]
         entries: list[Cause | Finding] = [*self.births, *findings]
         lines = []
@@ -144,7 +147,7 @@ class WatchReport:
         return [
             title,
             *[f"    {entry.source}"] * bool(entry.source),
-            *(f"  {line}" for line in columns(library + rows + _wrapped("cure", entry.cure))),
+            *(f"  {line}" for line in columns(library + rows)),
         ]
 
     def _edge(self, finding: Finding) -> list[list[object]]:
@@ -154,6 +157,7 @@ class WatchReport:
             [f"torch {self.torch}", finding.torch],
             ["STABLE", finding.stable],
             *_wrapped("", finding.says),
+            *_wrapped("cure", finding.cure),
         ]
 
 
@@ -164,13 +168,14 @@ _REACHED = {
 }
 
 
-def _story(birth: Cause) -> list[list[object]]:
-    rows = _wrapped("when", f"step {birth.step}, {'backward' if birth.backward else 'forward'}")
-    rows += _wrapped("values", birth.event)
-    if birth.related:
-        rows += [[birth.related.role, birth.related], *_wrapped("", birth.related.event)]
-    steps = f", in {count(birth.passes, 'training step')}" * bool(birth.passes)
-    return [*rows, ["reached", _REACHED[birth.reached] + steps]]
+def _story(cause: Cause) -> list[list[object]]:
+    rows: list[list[object]] = [["caller", cause.caller]] if cause.caller else []
+    rows += [["when", f"step {cause.step}, {cause.phase}"], *_wrapped("values", cause.event)]
+    if cause.related:
+        rows += [[cause.related.role, cause.related], *_wrapped("", cause.related.event)]
+    steps = f", in {count(cause.passes, 'training step')}" * bool(cause.passes)
+    rows.append(["reached", _REACHED[cause.reached] + steps])
+    return rows + _wrapped("cure" if cause.replayed else "hint", cause.cure)
 
 
 def _wrapped(label: str, text: str) -> list[list[object]]:

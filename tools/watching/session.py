@@ -6,24 +6,23 @@ import importlib.metadata
 import linecache
 import multiprocessing.process
 import os
+import re
 import sys
-import threading
 from collections.abc import Iterator
 
 import torch
 
-from ...decomps.eager.blocks import observing, suspended
+from ...decomps.eager.blocks import observing
 from ..checking.answers import edge_requests, show_gradients, show_value
 from ..checking.evaluation import Depth, evaluate
 from ..checking.source import show_call
 from ..compat import autograd as internals
 from ..compat.every_op import WHOLE_OPS, hooked_on_every_op
+from .advice.cures import Cure
+from .advice.replay import apart
 from .blame import Line, Site
-from .conditions import watched_ops
-from .losses import NO_LABEL, NO_LABEL_CURE
-from .nans import cures
-from .nans.births import How
-from .nans.cures import is_at
+from .conditions import loss_ops, watched_ops
+from .nans.faults import How
 from .nans.passes import Judge, Verdict
 from .nans.tracer import Tracer
 from .observer import COMPILED, Observer, Total
@@ -76,14 +75,17 @@ def watch_silently() -> Iterator[WatchReport]:
     try:
         with (
             observing({**specs, internals.SAFE_SOFTMAX: None}, observer),
-            observing(observer.losses, observer.run_loss, observer.count_labels),
+            observing(loss_ops(), tracer.run_loss),
             observing(dict.fromkeys(WHOLE_OPS), tracer.run_whole),
             internals.hooked_on_backward(judge),
+            tracer.following_optimizers(),
             hooked_on_every_op(tracer) as observer.is_traced,
         ):
             yield report
     finally:
-        _conclude(report, judge.verdicts(), _findings(observer.totals()))
+        totals = observer.totals()
+        findings = apart(lambda: list(map(_finding, totals))) if totals else []
+        _conclude(report, judge.verdicts(), findings)
         report.calls = observer.calls
         is_noted = compiled_before or any(gap.what == COMPILED for gap in observer.gaps)
         if internals.has_compiled() and not is_noted:
@@ -94,21 +96,20 @@ def watch_silently() -> Iterator[WatchReport]:
 
 
 def _conclude(report: WatchReport, verdicts: list[Verdict], findings: list[Finding]) -> None:
-    """Where an edge gave birth to a NaN, the two share their harm and their cure."""
-    for verdict in verdicts:
-        birth = verdict.birth
-        is_told = any(is_at(f, birth) and not f.harmless for f in findings)
-        if is_told and verdict.reached == "result" and birth.origin.how is not How.MADE:
-            continue
-        cure = cures.prescribe(birth, verdict.reached == "gradient", findings)
-        report.births.append(_cause(verdict, cure))
-        findings = [
-            dataclasses.replace(f, cure=cure.text, harmless=False)
-            if not verdict.is_harmless and (is_at(f, birth) or is_at(f, birth.origin))
-            else f
-            for f in findings
-        ]
-    report.findings += findings
+    """An edge's own cure holds for its op alone, so where a step failed it gives way to that's."""
+    report.births += map(_cause, verdicts)
+    for finding in findings:
+        line = Line(finding.file, finding.line)
+        for verdict in (v for v in verdicts if not v.is_harmless):
+            is_guilty = line in (verdict.fault.site.line, verdict.fault.origin.site.line)
+            if is_guilty or (line in verdict.lines and _shows(finding.torch)):
+                finding = dataclasses.replace(finding, cure=verdict.cure.text, harmless=False)
+                break
+        report.findings.append(finding)
+
+
+def _shows(answer: Answer) -> bool:
+    return re.search("nan|inf", str(answer)) is not None
 
 
 _WHAT = {
@@ -120,33 +121,36 @@ _WHAT = {
 }
 
 
-def _cause(verdict: Verdict, cure: cures.Cure) -> Cause:
+def _cause(verdict: Verdict) -> Cause:
     """The origin leads, unless it is a mask: then the op that could not take the mask does."""
-    birth, origin = verdict.birth, verdict.birth.origin
+    fault, origin = verdict.fault, verdict.fault.origin
     lead, what = origin, _WHAT[origin.how].format(origin.value)
-    related = None
-    if birth is not origin and origin.may_be_mask:
-        lead, related = birth, _related("from", origin.site, birth.site, what)
-        what = f"made {birth.value} from an infinity"
+    related, cure = None, verdict.cure
+    if fault is not origin and origin.may_be_mask:
+        lead, related = fault, _related("from", origin.site, fault.site, what)
+        what = f"made {fault.value} from an infinity"
     elif origin.forward is not None:
         related = _related("forward", origin.forward, origin.site, "")
-    elif birth is not origin and origin.node is None:
-        related = _related("then", birth.site, origin.site, birth.event)
+    elif fault is not origin and origin.node is None:
+        related = _related("then", fault.site, origin.site, fault.event)
     if verdict.is_harmless:
         what = "overflowed in steps that the GradScaler skipped"
-        cure = cures.Cure("none is needed.")
+        cure = Cure("none is needed.")
     return Cause(
         **vars(_place(lead.site.line)),
         library=lead.site.library and _place(lead.site.library),
+        caller=lead.site.caller and _place(lead.site.caller),
         op=lead.op,
         what=what,
         step=lead.step,
+        phase=lead.phase,
         backward=lead.node is not None,
         event=lead.event,
         related=related,
         reached=verdict.reached,
         passes=verdict.passes,
         cure=cure.text,
+        replayed=cure.change is not None,
         gradient=cure.gradient,
         harmless=verdict.is_harmless,
     )
@@ -162,23 +166,6 @@ def _place(line: Line) -> Place:
     return Place(file=line.file, line=line.number, source=linecache.getline(*line).strip())
 
 
-def _findings(totals: list[Total]) -> list[Finding]:
-    findings: list[Finding] = []
-
-    def describe() -> None:
-        with torch.autograd.set_detect_anomaly(False), suspended():
-            findings.extend(map(_finding, totals))
-
-    # A new thread is in none of the program's modes, so the examples run on plain torch.
-    if totals:
-        thread = threading.Thread(target=describe, name="primrefs-watch")
-        thread.start()
-        thread.join()
-    if len(findings) != len(totals):
-        raise RuntimeError("primrefs watch could not run the examples of the edges that it found")
-    return findings
-
-
 def _finding(total: Total) -> Finding:
     site, spec, name = total.met
     edge = next(edge for edge in spec.edges if edge.name == name)
@@ -189,8 +176,6 @@ def _finding(total: Total) -> Finding:
         for function in (spec.torch_op or spec.op, spec.op)
         for outcome in [evaluate(function, request, Depth.GRADIENT)]
     )
-    # A finite gradient clears an edge only if its harm would have shown as NaN or inf.
-    shows = cures.is_not_finite(installed.gradient) or cures.is_not_finite(installed.value)
     return Finding(
         **vars(_place(site.line)),
         op=spec.name,
@@ -201,7 +186,8 @@ def _finding(total: Total) -> Finding:
         example=show_call(spec.name, request.call, torch.float32),
         torch=installed,
         stable=stable,
-        cure=NO_LABEL_CURE if name == NO_LABEL else edge.cure,
+        cure=edge.cure,
         library=site.library and _place(site.library),
-        harmless=total.is_cleared and shows,
+        # A finite gradient clears an edge only if its harm would have shown as NaN or inf.
+        harmless=total.is_cleared and _shows(installed),
     )

@@ -1,6 +1,5 @@
-"""The births of NaN and infinities.
+"""Where NaN and infinities come from.
 
-`tracer` sees every op, and tests its result with `ranges`. If that is not finite, `births` finds
-out why, and `marks` keeps the answer with the tensor. `passes` sees each backward pass, and decides
-which births mattered. `cures` prescribes, with what `zeros` has learnt in the pass.
+`tracer` sees every op, and tests its result with `ranges`. If that is not finite, `faults` finds
+out why, and `marks` keeps the answer with the tensor. `passes` decides which faults mattered.
 """

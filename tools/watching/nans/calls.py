@@ -1,22 +1,23 @@
 """One call of an op, and what can be learnt from it once its result has turned out not finite."""
 
 import cmath
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate
 
 from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
+from ..advice.recording import Op, mapped
+from ..advice.replay import widened
 from ..blame import Site
-from ..losses import LossCall
+from ..report import Phase
 
 
 class Formula(NamedTuple):
@@ -24,8 +25,6 @@ class Formula(NamedTuple):
 
     node: Node
     upstream: Tensor | None
-    selected: Tensor | None
-    """The gradient as the nearest mask or index left it."""
 
 
 @dataclass(eq=False)
@@ -38,21 +37,16 @@ class Call:
     """Each operand as the op read it, or None if the op has overwritten it."""
     site: Site
     step: int
+    phase: Phase
     formula: Formula | None
     forward: Site | None
     """For a line that runs in a backward pass, the forward line that it serves."""
-    loss: LossCall | None
-    """The loss of which this is a step."""
+    written: list[Tensor]
+    recorded: Op | None = None
 
     def as_read(self) -> dict[int, Any]:
         """`before`, by each operand's id."""
         return dict(zip(map(id, self.operands), self.before, strict=True))
-
-    def written(self) -> list[Tensor]:
-        args, writes = self.args, every_op.schema(self.op).writes
-        return every_op.tensors_in(
-            args[i] if i < len(args) else self.kwargs.get(k) for i, k in writes
-        )
 
 
 def constants(call: Call) -> list[float]:
@@ -66,38 +60,18 @@ def broadcasts(x: Tensor, to: Tensor) -> bool:
     return x.ndim <= to.ndim and all(m in (1, n) for m, n in sizes)
 
 
-def lineage(call: Call) -> tuple[str, ...]:
-    """The last few ops that led to the call's last tracked operand."""
-    if call.formula is not None:
-        return _lineage(_child(call.formula.node))
-    return _lineage(next(filter(None, (x.grad_fn for x in reversed(call.operands))), None))
-
-
-def _child(node: Node) -> Node | None:
-    return next((child for child, _ in node.next_functions if child is not None), None)
-
-
-def _lineage(node: Node | None, length: int = 3) -> tuple[str, ...]:
-    if node is None or not length:
-        return ()
-    return (*_lineage(_child(node), length - 1), autograd.op_of(node))
-
-
 def wide_enough(call: Call, dtype: torch.dtype) -> torch.dtype | None:
     """Found by running the op again."""
     schema = every_op.schema(call.op)
-    if schema.is_random or call.op.namespace != "aten" or any(x is None for x in call.before):
+    if schema.is_input or call.op.namespace != "aten" or any(x is None for x in call.before):
         return None
     as_read = call.as_read()
 
-    def widened(x: Any, wide: torch.dtype) -> Any:
-        if isinstance(x, Tensor):
-            return as_read.get(id(x), x).to(wide if x.is_floating_point() else x.dtype, copy=True)
-        return wide if x is dtype else x
-
     for wide in (torch.float32, torch.float64):
         if dtype.is_floating_point and wide.itemsize > dtype.itemsize:
-            args, kwargs = map_aggregate((call.args, call.kwargs), partial(widened, wide=wide))
+            given = mapped(lambda x: as_read.get(id(x), x), (call.args, call.kwargs))
+            given = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, given)
+            args, kwargs = mapped(functools.partial(widened, wide=wide), given)
             try:
                 again = call.op(*args, **kwargs)
             except (RuntimeError, TypeError):
@@ -135,20 +109,25 @@ def show(call: Call, result: Tensor, where: Tensor) -> tuple[float, str]:
     ]
     value = result[index].item()
     text = f"{schema.name}({'; '.join(operands[:6])}) = {_number(value)}"
+    given: dict[str, Tensor | None] = {}
+    if call.formula is not None and call.forward is None:
+        # The ops of torch's own formula would mean nothing to the reader.
+        node, upstream = call.formula
+        given = {**({} if call.site.is_derived else autograd.saved_by(node)), "upstream": upstream}
+        order = "a higher derivative" if call.site.is_derived else "the gradient"
+        text = f"{order} of {call.site.op or autograd.op_of(node)} meets {_number(value)}"
     text += f" at {list(index)} of {_shape(result)}" if index else f" in {_shape(result)}"
-    if call.formula is not None:
-        given = {**autograd.saved_by(call.formula.node), "upstream": call.formula.upstream}
-        shown = [
-            f"{name} {operand(x, schema.is_pointwise)}"
-            for name, tensor in given.items()
-            if tensor is not None and (x := every_op.elements_of(tensor)) is not None
-        ]
-        text += f", with {'; '.join(shown[-4:])}" * bool(shown)
+    shown = [
+        f"{name} {operand(x, schema.is_pointwise)}"
+        for name, tensor in given.items()
+        if tensor is not None and (x := every_op.elements_of(tensor)) is not None
+    ]
+    text += f", with {'; '.join(shown[-4:])}" * bool(shown)
     return math.nan if cmath.isnan(value) else math.copysign(math.inf, value.real), text
 
 
 def _number(x: complex) -> str:
-    return f"{x:.6g}"
+    return f"{x:.9g}" if 0 < abs(abs(x) - 1) < 1e-5 else f"{x:.6g}"
 
 
 def _shape(x: Tensor) -> str:

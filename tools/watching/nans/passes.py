@@ -1,25 +1,27 @@
-"""Each backward pass is a verdict: the births that its loss or its leaves bear have mattered."""
+"""Each backward pass is a verdict: the faults in its loss or its gradients have mattered."""
 
 import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ....decomps.compat.dispatcher import ThreadState
-from ....refs.compat.nodes import Gradients, Node
+from ....refs.compat.nodes import Gradients
 from ...compat import autograd, every_op
 from .. import blame
-from ..blame import Site
+from ..advice.cures import Cure, advise
+from ..advice.recording import Op
+from ..advice.replay import Replay, apart, backward_pass
+from ..blame import Line, Site
 from ..observer import Observer
 from ..report import Reached
-from . import zeros
-from .births import Birth, How
 from .calls import Formula
+from .faults import Fault, How
 from .ranges import extremes, has_range, non_finite
 from .tracer import SITE, Tracer
 
@@ -29,8 +31,11 @@ _MOST_CAUSES = 2
 
 @dataclass
 class Verdict:
-    birth: Birth
+    fault: Fault
     reached: Reached
+    cure: Cure
+    lines: set[Line]
+    """Those of the step that failed."""
     passes: int = 0
     is_harmless: bool = False
 
@@ -45,13 +50,8 @@ class Judge:
         self._saw_clean_pass = False
         self._leaves = ThreadState(f"primrefs.watch.{id(self)}")
 
-    def __call__(
-        self,
-        run: Callable[[], Any],
-        roots: Sequence[Tensor | GradientEdge],
-        accumulates: bool,
-        creates_graph: bool,
-    ) -> Any:
+    def __call__(self, run: Callable[[], Any], backward: autograd.Pass) -> Any:
+        roots, accumulates = backward.roots, backward.accumulates
         if os.getpid() != self._process:
             return run()
         # A reentrant checkpoint runs a pass within a pass. Its leaves are the outer one's.
@@ -63,18 +63,20 @@ class Judge:
         if site is None or site.is_ours:
             return run()
 
-        losses = [x for x in roots if isinstance(x, Tensor)]
         earlier = self._tracer.marks.latest
         try:
             with self._following(roots, site) as leaves, self._leaves.holding(leaves):
                 returned = run()
         except Exception:
             # Anomaly mode raises at the first NaN, before it can reach a leaf.
-            self._tracer.guarded(self._judge, site, losses, [], earlier)
+            self._tracer.guarded(self._judge, site, backward, [], earlier)
             raise
         gradients = [x.grad for x in leaves] if accumulates else returned
-        self._tracer.guarded(self._judge, site, losses, gradients)
-        self._tracer.step += accumulates or not creates_graph
+        self._tracer.guarded(self._judge, site, backward, gradients)
+        if accumulates or not backward.creates_graph:
+            self._tracer.step += 1
+            self._tracer.is_between_steps = True
+            self._tracer.recording.cut()
         return returned
 
     @contextlib.contextmanager
@@ -83,22 +85,14 @@ class Judge:
     ) -> Iterator[list[Tensor]]:
         """Have each node tell the tracer its upstream gradient. It yields the graph's leaves."""
         thread = self._tracer.thread
-        inherited: dict[Node, Tensor | Literal["upstream"]] = {}
 
         def before(gradients: Gradients) -> None:
             node = autograd.running_node()
             assert node is not None
-            upstream = next((x for x in gradients if x is not None), None)
-            selected = inherited.pop(node, None)
-            selected = upstream if isinstance(selected, str) else selected
-            thread.formula = Formula(node, upstream, selected)
-            # A mask in one of torch's formulas is itself a convention.
-            passed = None if node.metadata[SITE].is_derived else zeros.passes_on(node, selected)
-            if passed is not None:
-                inherited.update({child: passed for child, _ in node.next_functions})
+            thread.formula = Formula(node, next((x for x in gradients if x is not None), None))
 
         leaves, handles = [], []
-        for node in _graph(roots):
+        for node in autograd.nodes_behind(roots):
             if hasattr(node, "variable") and not node.next_functions:
                 leaves.append(node.variable)
                 continue
@@ -124,29 +118,35 @@ class Judge:
     def _judge(
         self,
         site: Site,
-        losses: Sequence[Tensor],
+        backward: autograd.Pass,
         gradients: Gradients,
-        since: tuple[Birth, ...] | None = None,
+        since: tuple[Fault, ...] | None = None,
     ) -> None:
         with self._tracer.lock:
             self._tracer.catch_up()
             reached: Reached = "loss"
-            births = self._borne_by(losses, site, is_loss=True)
-            in_gradients = self._borne_by(gradients, site)
+            losses = [x for x in backward.roots if isinstance(x, Tensor)]
+            faults = self._faults_in(losses, site, is_loss=True)
+            in_gradients = self._faults_in(gradients, site)
             if since is not None and self._tracer.marks.latest is not since:
                 in_gradients = list(self._tracer.marks.latest)
-            if not births:
-                births, reached = in_gradients, "gradient"
-            self._blame(births, reached)
-            for birth in (*births, *in_gradients):
-                birth.origin.is_judged = True
-            is_clean = not births and since is None
+            if not faults:
+                faults, reached = in_gradients, "gradient"
+            last = None
+            if faults or backward.creates_graph:
+                args = (backward.roots, backward.seeds, backward.inputs)
+                results = [] if backward.accumulates else gradients
+                last = self._tracer.record(backward_pass, site, args, {}, results)
+            self._blame(faults, reached, last)
+            for fault in (*faults, *in_gradients):
+                fault.origin.is_judged = True
+            is_clean = not faults and since is None
             self._saw_clean_pass |= is_clean
             self._observer.end_pass(is_clean)
 
-    def _borne_by(
+    def _faults_in(
         self, tensors: Iterable[Tensor | None], site: Site, is_loss: bool = False
-    ) -> list[Birth]:
+    ) -> list[Fault]:
         readable = []
         for x in (x for x in tensors if x is not None):
             if (elements := every_op.elements_of(x)) is None:
@@ -156,77 +156,80 @@ class Judge:
             elif has_range(elements):
                 readable.append(elements)
                 self._tracer.marks.take(elements)
-        births: list[Birth] = []
+        faults: list[Fault] = []
+        step = self._tracer.step
         for x, values in zip(readable, non_finite([extremes(x) for x in readable]), strict=True):
             if values and not (is_loss and x.numel() > 1 and values == {-math.inf}):
-                unseen = Birth(How.UNSEEN, min(values), site, "backward", self._tracer.step)
-                births += self._tracer.marks.births_of(x) or [unseen]
-        return births
+                unseen = Fault(How.UNSEEN, min(values), site, "backward", step, "backward")
+                faults += self._tracer.marks.faults_of(x) or [unseen]
+        return faults
 
-    def _blame(self, births: Sequence[Birth], reached: Reached) -> None:
+    def _blame(self, faults: Sequence[Fault], reached: Reached, last: Op | None) -> None:
         # What has spoilt the parameters spoils every later step, in ever new places.
         causes = _causes(
-            [b for b in births if b.origin.is_judged and b.origin.how is How.MADE] or births
+            [b for b in faults if b.origin.is_judged and b.origin.how is How.MADE] or faults
         )
-        for birth in causes:
-            verdict = self._verdicts.setdefault(_key(birth), Verdict(birth, reached))
-            if _is_overflow(verdict) and not _is_overflow(Verdict(birth, reached)):
-                verdict.birth, verdict.reached = birth, reached
-            verdict.passes += 1
+        # A failure replaces an overflow at its line, which a GradScaler may have dealt with.
+        new = [
+            fault
+            for fault in causes
+            if (old := self._verdicts.get(_key(fault))) is None
+            or _is_overflow(old.fault, old.reached) > _is_overflow(fault, reached)
+        ]
+        self._verdicts.update(zip(map(_key, new), _verdicts(new, reached, last), strict=True))
+        for fault in causes:
+            self._verdicts[_key(fault)].passes += 1
 
     def verdicts(self) -> list[Verdict]:
-        loose = _causes(self._tracer.loose_ends())
         verdicts = list(self._verdicts.values())
         is_scaled = self._tracer.saw_scaler and self._saw_clean_pass
-        skipped = [v for v in verdicts if is_scaled and _is_overflow(v)]
-        harmful = [v for v in verdicts if v not in skipped]
-        for verdict in skipped:
-            verdict.is_harmless = True
-        return (harmful or [Verdict(birth, "result") for birth in loose]) + skipped[:1]
+        for verdict in verdicts:
+            verdict.is_harmless = is_scaled and _is_overflow(verdict.fault, verdict.reached)
+        harmful = [v for v in verdicts if not v.is_harmless]
+        loose = {} if harmful else self._tracer.loose_ends()
+        for fault in _causes(list(loose)):
+            harmful += _verdicts([fault], "result", loose[fault])
+        return harmful + [v for v in verdicts if v.is_harmless][:1]
+
+
+def _verdicts(faults: list[Fault], reached: Reached, last: Op | None) -> list[Verdict]:
+    replay = (
+        Replay(last) if last and faults and all(f.origin.is_replayable for f in faults) else None
+    )
+    lines = {op.site.line for op in replay.ops} if replay else set()
+    advice = apart(lambda: advise(replay, faults)) if faults else []
+    return [Verdict(fault, reached, cure, lines) for fault, cure in advice]
 
 
 def _step_aside(upstream: Gradients) -> None:
     every_op.step_aside()
 
 
-def _causes(births: Sequence[Birth]) -> list[Birth]:
+def _causes(faults: Sequence[Fault]) -> list[Fault]:
     """The first few, less the masks and a ref's own steps where anything else is to blame."""
     for is_minor in (
         lambda b: b.origin.how is How.UNSEEN,
         lambda b: b.origin.site.is_ours,
         lambda b: b.may_be_mask,
     ):
-        births = [b for b in births if not is_minor(b)] or births
-    first: dict[Site, Birth] = {}
-    for birth in sorted(births, key=_rank):
-        first.setdefault(_key(birth), birth)
+        faults = [b for b in faults if not is_minor(b)] or faults
+    first: dict[Site, Fault] = {}
+    for fault in sorted(faults, key=_rank):
+        first.setdefault(_key(fault), fault)
     return list(first.values())[:_MOST_CAUSES]
 
 
-def _rank(birth: Birth) -> tuple[int, ...]:
-    """By origin. Of one origin's births, the first use that made it NaN tells the most."""
-    origin = birth.origin
-    return origin.may_be_mask, origin.order, not birth.is_nan, birth is origin, birth.order
+def _rank(fault: Fault) -> tuple[int, ...]:
+    """By origin. Of one origin's faults, the first use that made it NaN tells the most."""
+    origin = fault.origin
+    return origin.may_be_mask, origin.order, not fault.is_nan, fault is origin, fault.order
 
 
-def _key(birth: Birth) -> Site:
-    site = (birth if birth.origin.may_be_mask else birth.origin).site
+def _key(fault: Fault) -> Site:
+    site = (fault if fault.origin.may_be_mask else fault.origin).site
     return Site(site.line, site.library)
 
 
-def _is_overflow(verdict: Verdict) -> bool:
+def _is_overflow(fault: Fault, reached: Reached) -> bool:
     """Whether a smaller scale of the loss would have avoided it."""
-    origin = verdict.birth.origin
-    return verdict.reached == "gradient" and origin.node is not None and origin.fits is not None
-
-
-def _graph(roots: Sequence[Tensor | GradientEdge]) -> Iterator[Node]:
-    edges = [x.grad_fn if isinstance(x, Tensor) else x.node for x in roots]
-    pending = [node for node in set(edges) if node is not None]
-    seen = set(pending)
-    while pending:
-        yield (node := pending.pop())
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
+    return reached == "gradient" and fault.origin.node is not None and fault.origin.fits is not None

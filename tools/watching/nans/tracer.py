@@ -4,15 +4,20 @@ On an accelerator, reading a result waits for the device. So results are read on
 pass, 1,024 ops or 256 MB, and where a new NaN or infinity appears. Only the CPU has tested this.
 """
 
+import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ....decomps.compat.autograd import is_capturing
 from ....decomps.compat.dispatcher import Kernel
@@ -21,10 +26,13 @@ from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
 from ...errors import one_line
 from .. import blame
+from ..advice.recording import Op, Recording
 from ..blame import NodeSites, Site
+from ..conditions import loss_ops
 from ..observer import Observer
-from .births import Birth
+from ..report import Phase
 from .calls import Call, Formula
+from .faults import Fault
 from .marks import Marks
 from .ranges import extremes, has_range, is_plainly_finite, is_read_at_once, non_finite
 
@@ -33,17 +41,19 @@ _BATCH_CALLS, _BATCH_BYTES = 1024, 1 << 28
 SITE = "primrefs.site"
 """The key of a node's site in its metadata, once a backward pass has looked it up."""
 
-_OPTIMIZERS = f"{autograd.TORCH}optim{os.sep}"
-
 
 class _Thread(threading.local):
     formula: Formula | None = None
     sites: NodeSites | None = None
+    is_optimizing = False
+    loss: str | None = None
 
 
 class Tracer:
     def __init__(self, observer: Observer) -> None:
         self.step = 1
+        self.is_between_steps = False
+        self.recording = Recording()
         self.thread = _Thread()
         self.saw_scaler = False
         self.marks = Marks()
@@ -78,6 +88,37 @@ class Tracer:
             self.follow_whole(op, args, result)
         return result
 
+    def run_loss(
+        self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The hook on a loss. `use()` replaces it whole, so it is recorded as one op."""
+        spec = loss_ops().get(op)
+        if spec is None or self.thread.loss or every_op.is_tracing():
+            return stock(*args, **kwargs)
+        self.thread.loss = spec.name
+        try:
+            result = stock(*args, **kwargs)
+        finally:
+            self.thread.loss = None
+        if autograd.running_node() is None and (site := blame.site_of(blame.caller(), spec.name)):
+            self.guarded(self.record, op, site, args, kwargs, result)
+        return result
+
+    def record(self, function: Any, site: Site, args: Any, kwargs: Any, result: Any) -> Op | None:
+        with self.lock:
+            if op := self.recording.begin(function, site.op or "", site, (args, kwargs)):
+                self.recording.finish(op, result, [], [])
+            return op
+
+    @contextlib.contextmanager
+    def following_optimizers(self) -> Iterator[None]:
+        def note(is_optimizing: bool) -> Callable[..., None]:
+            return lambda *args: setattr(self.thread, "is_optimizing", is_optimizing)
+
+        before, after = register_optimizer_step_pre_hook, register_optimizer_step_post_hook
+        with before(note(True)), after(note(False)):
+            yield
+
     def follow_whole(self, op: OpOverload, args: tuple[Any, ...], result: Any) -> None:
         if call := self.guarded(self._prepare, op, args, {}):
             self.guarded(self._follow, call, result)
@@ -85,7 +126,8 @@ class Tracer:
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         """Our own work, which the program must neither see nor suffer from."""
         try:
-            return autograd.call_unobserved(work, *args)
+            with autograd.unobserved():
+                return work(*args)
         except MissingTorchAPI:
             raise
         except Exception as error:
@@ -102,10 +144,10 @@ class Tracer:
         if schema.is_view and not thread.sites.is_behind():
             return None
         frame, node = blame.caller(), autograd.running_node()
-        site, forward = blame.site_of(frame, self._observer.op_under_way), None
+        site, forward = blame.site_of(frame, self._observer.op_under_way or thread.loss), None
         formula = thread.formula if thread.formula and thread.formula.node is node else None
         if node is not None:
-            formula = formula or Formula(node, None, None)
+            formula = formula or Formula(node, None)
             if site is None:
                 site = self.site_of(node)
                 if thread.sites.is_behind():
@@ -118,28 +160,43 @@ class Tracer:
             site = blame.NOWHERE
         thread.sites.catch_up(site)
         self.saw_scaler |= op is every_op.SCALERS_CHECK
+        written = every_op.written_by(op, args, kwargs) if not schema.is_view else []
         if site is None or schema.is_view or every_op.may_be_in_flight(op, args, kwargs):
+            self.recording.forget(written)
             return None
 
         read = [x for key, x in (*enumerate(args), *kwargs.items()) if key not in schema.ignores]
         operands = [x for x in every_op.tensors_in(read) if every_op.is_dense(x)]
-        loss = self._observer.loss_under_way
-        call = Call(op, args, kwargs, operands, operands, site, self.step, formula, forward, loss)
-        written = call.written() if schema.writes else []
-        if self._is_routine(call, written):
+        step, phase = self._when(is_formula=formula is not None)
+        call = Call(
+            op, args, kwargs, operands, operands, site, step, phase, formula, forward, written
+        )
+        # What is random or new counts as an input, so that a replay sees the same numbers.
+        is_input = schema.is_input and not any(x.requires_grad for x in operands)
+        with self.lock:
+            if node is None and phase != "optimizer" and op.namespace == "aten" and not is_input:
+                call.recorded = self.recording.begin(op, schema.name, site, (args, kwargs), written)
+            if call.recorded is None:
+                self.recording.forget(written)
+        if phase == "optimizer" and self._is_routine(call):
             return None
         if ids := set(map(id, written)):
             call.before = [_copy(x) if id(x) in ids else x for x in operands]
         return call
 
-    def _is_routine(self, call: Call, written: list[Tensor]) -> bool:
+    def _when(self, is_formula: bool) -> tuple[int, Phase]:
+        """What runs without gradients after a backward pass still belongs to that pass's step."""
+        has_grad = torch.is_grad_enabled()
+        self.is_between_steps &= not (is_formula or (has_grad and not self.thread.is_optimizing))
+        if is_formula or has_grad:
+            return self.step, "backward" if is_formula else "forward"
+        late: Phase = "after backward" if self.is_between_steps else "forward"
+        return self.step - self.is_between_steps, "optimizer" if self.thread.is_optimizing else late
+
+    def _is_routine(self, call: Call) -> bool:
         """An optimizer's work on its own state is half of a step, and ends up in the parameters."""
-        library = call.site.library
-        return (
-            library is not None
-            and library.file.startswith(_OPTIMIZERS)
-            and not any(x.requires_grad for x in written)
-            and not any(x.itemsize < 4 or x in self.marks for x in (*call.operands, *written))
+        return not any(x.requires_grad for x in call.written) and not any(
+            x.itemsize < 4 or x in self.marks for x in (*call.operands, *call.written)
         )
 
     def site_of(self, node: Node) -> Site:
@@ -148,9 +205,11 @@ class Tracer:
         return node.metadata.get(SITE) or next(filter(None, found), blame.NOWHERE)
 
     def _follow(self, call: Call, result: Any) -> None:
-        results = list({id(x): x for x in every_op.tensors_in([result, call.written()])}.values())
+        results = list({id(x): x for x in every_op.tensors_in([result, call.written])}.values())
         results = [x for x in results if has_range(x)]
         with self.lock:
+            if call.recorded is not None:
+                self.recording.finish(call.recorded, result, call.operands, call.written)
             if every_op.schema(call.op).leaves_unset:
                 for x in results:
                     self.marks.leave_unset(call, x)
@@ -177,7 +236,7 @@ class Tracer:
             for call, results, _ in waiting:
                 self.marks.move(call, [(x, next(values)) for x in results])
 
-    def loose_ends(self) -> tuple[Birth, ...]:
+    def loose_ends(self) -> dict[Fault, Op | None]:
         with self.lock:
             self.guarded(self.catch_up)
             return self.marks.loose_ends()
