@@ -12,9 +12,8 @@ from .errors import Interrupted, UsageError
 from .explaining import command as explain
 from .fit import command as fit
 from .watching import command as watch
-from .watching.running import command as run
 
-COMMANDS = (check, fit, explain, diff, watch, run)
+COMMANDS = (check, fit, explain, diff, watch)
 """Each has `add_parser(commands)`, which sets `run`. Only `run` may import torch, so that help and
 usage errors do not wait for it."""
 

@@ -43,6 +43,25 @@ def test_it_cures_counts_and_passes_on_the_arguments_and_the_status(run):
     assert (done.returncode, done.stdout) == (3, f"{cured} {cured} ['train.py', '--ops', 'x']\n")
     assert counts(done.stderr) == {"cross_entropy": 2, "log": 4, "mul": 4, "softmax": 8, "sqrt": 4}
     assert "Not " not in done.stderr
+    assert "survived" not in done.stderr
+
+
+def test_a_nan_that_survives_is_counted_and_watch_is_named(run):
+    program = """
+    import torch
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    for _ in range(2):
+        x.log().sum().backward()
+    x.grad = None
+    torch.autograd.grad(torch.linalg.eigh(x.abs().diag())[1].sum(), x)
+    with torch.no_grad():
+        print(x.log().mean(), x.mean().item())
+    """
+    done = run(program, "train.py")
+    assert done.stderr.splitlines()[-1] == (
+        "A NaN or inf survived (losses: 2; backward passes: 1; numbers that the program read: 1). "
+        "To find where it starts, run the program with primrefs watch."
+    )
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from watch_support import (
+    asks_for_use,
     guilty_lines,
     line_by_anomaly_mode,
     load_gallery,
@@ -18,12 +19,13 @@ from primrefs import decomps
 from primrefs.tools.watching.nans import ranges
 
 GALLERY = load_gallery("watch-gallery.toml")
-PROGRAMS = GALLERY | load_gallery("watch-reports.toml")
+PROGRAMS = GALLERY | load_gallery("watch-reports.toml") | load_gallery("watch-advice.toml")
 
 
 @pytest.fixture
 def path(tmp_path):
-    return tmp_path / "program.py"
+    yield tmp_path / "program.py"
+    torch.backends.mha.set_fastpath_enabled(True)
 
 
 def report_on(source, path):
@@ -58,22 +60,23 @@ def test_the_line_is_the_same_where_results_are_read_in_batches(name, path, monk
 def test_the_printed_cure_cures(name, path):
     program = PROGRAMS[name]
     source = program["source"]
-    birth = report_on(source, path).births[0]
-    assert program["says"] in birth.cure
-    assert ("use()" in birth.cure) == (birth.gradient is not None) == ("mend" not in program)
-    assert birth.gradient == program.get("promise")
+    report = report_on(source, path)
+    cause = report.births[0]
+    assert program["says"] in cause.cure
+    assert (cause.gradient, cause.replayed) == (program.get("promise"), "hint" not in program)
+    assert "use(ops" not in str(report)
 
-    for old, new in program.get("mend", ()):
+    for old, new in program.get("edit", ()):
         assert old in source
         source = source.replace(old, new)
     names = {}
-    with decomps.use() if birth.gradient else contextlib.nullcontext():
+    with decomps.use() if asks_for_use(cause) else contextlib.nullcontext():
         report = watched(lambda: names.update(run_program(source, path)))
-    assert [birth.reached for birth in report.births] == []
+    assert [cause.reached for cause in report.births] == []
     tensors = [x for x in names.values() if torch.is_tensor(x) and x.is_leaf]
     tensors += [p for m in names.values() if isinstance(m, torch.nn.Module) for p in m.parameters()]
     assert all(x.grad.isfinite().all() for x in tensors if x.grad is not None)
-    assert "gradient" in program or birth.gradient != "exact"
+    assert "gradient" in program or cause.gradient != "exact"
     if "gradient" in program:
         x = names[program.get("of", "x")]
         wanted = torch.tensor(eval(program["gradient"], {"math": math}), dtype=x.dtype)

@@ -20,7 +20,7 @@ from primrefs.opinfos.oracles.rowwise import Rowwise
 from primrefs.opinfos.spec import build_args
 from primrefs.tools import watch
 
-# The edges of losses are found as births, which test_watch_births.py covers.
+# The edges of losses are found by their NaN, which test_watch_failures.py covers.
 COUNTED = [spec for spec in SPECS.values() if isinstance(spec.oracle, Pointwise | Rowwise)]
 CURED = [(spec, edge) for spec in COUNTED for edge in spec.edges if edge.cure]
 each_cured_edge = pytest.mark.parametrize(
@@ -67,13 +67,17 @@ def run_program(source, path):
         return runpy.run_path(str(path), names)
 
 
+def asks_for_use(cause):
+    return re.search(r"(under|try) decomps\.use\(\)", cause.cure) is not None
+
+
 def guilty_lines(source):
     return {n for n, line in enumerate(source.splitlines(), 1) if line.endswith("# guilty")}
 
 
 def named_lines(report, path):
     """The lines of the program that a report names, the first one first."""
-    places = [x for birth in report.births for x in (birth, birth.related) if x]
+    places = [x for cause in report.births for x in (cause, cause.related) if x]
     places = [x for x in [*places, *report.findings] if x.file == str(path)]
     return list(dict.fromkeys(x.line for x in places))
 

@@ -136,6 +136,10 @@ def nodes_behind(roots: Sequence[Tensor | GradientEdge]) -> Iterator[Node]:
         pending += new
 
 
+def is_leaf(node: Node) -> bool:
+    return hasattr(node, "variable") and not node.next_functions
+
+
 @uses_private_api
 def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base

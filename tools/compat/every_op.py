@@ -23,6 +23,7 @@ with private_api():
     SCALERS_CHECK = aten._amp_foreach_non_finite_check_and_unscale_.default
     """How a `GradScaler` finds the steps to skip."""
 
+    READS_A_NUMBER = aten._local_scalar_dense.default
     _COPIES = (aten._to_copy, aten.copy_, aten.clone)
 
     # Under any mode torch computes these in another way, which rounds or raises differently.

@@ -20,11 +20,12 @@ _OURS = tuple(
     os.path.dirname(str(inside)) + os.sep
     for inside in (refs.__file__, decomps.__file__, opinfos.__file__, _HERE)
 )
+_DEFINITIONS = os.path.join(_OURS[0], "ops")
 _LAUNCHER = os.path.join(_HERE, "launcher.py")
 _RELAYS = {
     *autograd.RELAYS,
     *(module.__file__ for module in (dispatcher, eager, autograd, every_op, missing_api)),
-    os.path.join(_HERE, "observer.py"),
+    *(os.path.join(_HERE, name) for name in ("observer.py", "tally.py")),
     *(os.path.join(_HERE, "nans", name) for name in ("passes.py", "tracer.py")),
 }
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -47,7 +48,7 @@ class Site(NamedTuple):
     caller: Line | None = None
     """If `line` is in an imported module, the nearest line outside that module's package."""
     op: str | None = None
-    """Its name, if the call is part of an op that has an edge table."""
+    """Its name, if the call is part of a ref, or of an op that has an edge table."""
     is_ours: bool = False
     """Whether it is a step of a ref."""
     is_derived: bool = False
@@ -91,6 +92,7 @@ def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
             break
         if code.co_filename not in _RELAYS:
             is_ours |= _LIBRARY not in nearest and code.co_filename.startswith(_OURS)
+            op = code.co_name if code.co_filename.startswith(_DEFINITIONS) else op
             if (distance := _distance(frame)) not in nearest:
                 nearest[distance] = Line(code.co_filename, frame.f_lineno)
                 package = _package(frame) if distance == _USER else None
@@ -99,9 +101,10 @@ def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
     if not lines or (is_ours and min(nearest) == _IN_TORCH):
         return None
     # A library that is not in site-packages looks like the user's own code.
-    while frame is not None and package and (_distance(frame) or _package(frame) == package):
+    while frame and package and (_distance(frame) > _LIBRARY or _package(frame) == package):
         frame = frame.f_back
-    outer = Line(frame.f_code.co_filename, frame.f_lineno) if frame and package else None
+    is_users = frame and package and _distance(frame) == _USER
+    outer = Line(frame.f_code.co_filename, frame.f_lineno) if frame and is_users else None
     return _shared(lines[0], lines[1] if len(lines) > 1 else None, outer, op, is_ours)
 
 

@@ -17,7 +17,7 @@ from ..blame import Line
 from ..nans.faults import Fault, How
 from . import hints
 from .formulas import SAFE, Match, evaluated, matches
-from .recording import Op, Operand
+from .recording import Op
 from .replay import Change, Edit, Replay, Run
 
 
@@ -100,14 +100,10 @@ class _FailedStep:
         earlier = {op.fault.site: op.fault for op in self._replay.ops if op.fault}
         for suspect in earlier.values() if guilty and fault.origin.how is How.MADE else ():
             if suspect.order < fault.origin.order and not suspect.is_nan:
-                run = self._replay.run(self._at(suspect, _with_finite_result))
+                run = self._replay.run(_only(self._ops_of(suspect), _with_finite_result))
                 if guilty and run and not run.is_spoilt(guilty):
                     return dataclasses.replace(fault.origin, parent=suspect)
         return fault
-
-    def _at(self, fault: Fault, edit: Edit) -> Change:
-        guilty = set(self._ops_of(fault))
-        return Change((lambda run, op: edit(run, op) if op in guilty else None,))
 
     def proposals(self, fault: Fault) -> Iterator[Cure]:
         """The best come first: those that keep the program's function, and then the others."""
@@ -129,12 +125,12 @@ class _FailedStep:
         yield Cure(f"{_RUN_IT} {hints.CONVENTION}", _USE, "convention")
         if hint := hints.for_op(fault):
             text, spelling = hint
-            edit = spelling and functools.partial(_respelled, spelling)
-            yield Cure(text, self._at(origin, edit) if edit else None)
+            edit = spelling and not origin.site.is_ours and functools.partial(_respelled, spelling)
+            yield Cure(text, _only(self._ops_of(origin), edit) if edit else None)
         if origin.how is not How.MADE:
             yield from self._replacements(origin)
             return
-        # Where the last digit has carried an operand out of the domain, a wider dtype cures by luck.
+        # If its last digit has carried an operand out of the domain, a wider dtype cures by luck.
         shift, guards = self._guards(origin)
         is_near = origin.is_nan and origin.node is None and "div" not in origin.op and shift < 1e-4
         yield from guards + wider if is_near else wider + guards
@@ -191,7 +187,7 @@ class _FailedStep:
 
     def _guards(self, origin: Fault) -> tuple[float, list[Cure]]:
         """The guard that moves an operand least, and how far. An overflow may need a ceiling."""
-        ops = self._ops_of(origin)
+        ops = [op for op in self._ops_of(origin) if op.name == origin.op]
         op = next(filter(self._failure.is_spoilt, ops), ops[0] if ops else None)
         if op is None or torch.Tag.pointwise not in getattr(op.function, "tags", ()):
             return 0, []
@@ -212,7 +208,7 @@ class _FailedStep:
                     ):
                         which = ("first ", "second ", "third ")[position] * (len(op.args) > 1)
                         text = hints.GUARD.format(guard=guard, which=which, op=origin.op)
-                        change = self._at(origin, functools.partial(_guarded, guard, position))
+                        change = _only(ops, functools.partial(_guarded, guard, position))
                         found.append((moved.max().item(), len(found), Cure(text, change)))
         found = sorted(found)[: 2 if ceilings else 1]
         return found[0][0] if found else 0, [cure for *_, cure in found]
@@ -236,6 +232,11 @@ class _FailedStep:
             return ""
         op = spoilt[0].name.removeprefix("native_") + _at_line(spoilt[0].site.line, fault)
         return f" decomps.use() is not enough, since {op} spreads the NaN to its gradients."
+
+
+def _only(ops: list[Op], edit: Edit) -> Change:
+    chosen = set(ops)
+    return Change((lambda run, op: edit(run, op) if op in chosen else None,))
 
 
 def _at_line(line: Line, fault: Fault) -> str:

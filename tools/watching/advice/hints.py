@@ -33,7 +33,7 @@ _BY_OP: dict[str, tuple[str, str | None]] = {
         "the deviation of one sample is undefined. Skip such a batch, or pass correction=0.",
         "op(x, correction=0)",
     ),
-    r"^(mean|nanmean|cross_entropy|nll_loss\w*)=nan forward": (
+    r"^(nanmean|cross_entropy|nll_loss\w*)=nan forward|=nan forward .*holding nothing": (
         "the mean of no elements is undefined, as when a selection is empty or every label is "
         "ignored. Skip such a batch, or divide the sum by a count that is at least 1.",
         "[y.nan_to_num() for y in op(x)]",
@@ -60,25 +60,26 @@ _BY_OP: dict[str, tuple[str, str | None]] = {
         "TanhTransform(cache_size=1) does. A clamp would give a finite but wrong number.",
         None,
     ),
-    r"\b(native_multi_head_attention|transformer_encoder_layer_fwd)=nan": (
+    r"^(native_multi_head_attention|transformer_encoder_layer_fwd)=nan": (
         "the fused attention of eval() gives NaN for a row that is all masked. Call "
         "torch.backends.mha.set_fastpath_enabled(False), and give nn.MultiheadAttention "
         "need_weights=False.",
         None,
     ),
-    r"^\w+=inf .*distributions.kl\.py$": (
+    r"^\w+=inf .*distributions.kl\.py ": (
         "kl_divergence is inf where a probability of q is 0, also if it has only underflowed. Work "
         "from the logits, as (p.probs * (p.logits - q.logits)).sum(-1) does for a Categorical.",
         None,
     ),
 }
-"""By a pattern of `op=value phase file`: the words, and the changed call if a replay can try it."""
+"""By a pattern of `op=value phase file values`: the words, and any call for a replay to try."""
 
 
 def for_op(fault: Fault) -> tuple[str, str | None] | None:
     """An op that only met a mask is at fault itself."""
     for one in (fault.origin, fault) if fault.origin.may_be_mask else (fault.origin,):
-        story = f"{one.op}={one.value} {one.phase} {(one.site.library or one.site.line).file}"
+        file = (one.site.library or one.site.line).file
+        story = f"{one.op}={one.value} {one.phase} {file} {one.event}"
         if hint := next((_BY_OP[p] for p in _BY_OP if re.search(p, story)), None):
             return hint
     return None

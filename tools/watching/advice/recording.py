@@ -148,7 +148,10 @@ def _is_plain(x: Tensor) -> bool:
     return every_op.elements_of(x) is x
 
 
+def is_parameter(x: Tensor) -> bool:
+    return x.requires_grad and autograd.base_of(x).is_leaf
+
+
 def _is_state(x: Tensor) -> bool:
     """Whether `x` is a parameter, or else too large to copy before it is written."""
-    is_parameter = x.requires_grad and autograd.base_of(x).is_leaf
-    return is_parameter or x.untyped_storage().nbytes() > _BUDGET // 4
+    return is_parameter(x) or x.untyped_storage().nbytes() > _BUDGET // 4

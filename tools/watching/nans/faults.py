@@ -82,6 +82,7 @@ def fault_at(call: Call, how: How, value: float, **details: Any) -> Fault:
     is_formula = node is not None and call.forward is None
     op = autograd.op_of(node) if node and is_formula else every_op.schema(call.op).name
     name = node.name() if node else None
+    how = How.MADE if how is How.WRITTEN and call.site.is_ours and math.isnan(value) else how
     when, op = (call.step, call.phase), call.site.op or op
     return Fault(how, value, call.site, op, *when, node=name, forward=call.forward, **details)
 

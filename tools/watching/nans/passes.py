@@ -93,7 +93,7 @@ class Judge:
 
         leaves, handles = [], []
         for node in autograd.nodes_behind(roots):
-            if hasattr(node, "variable") and not node.next_functions:
+            if autograd.is_leaf(node):
                 leaves.append(node.variable)
                 continue
             found = self._tracer.site_of(node)
@@ -166,15 +166,14 @@ class Judge:
 
     def _blame(self, faults: Sequence[Fault], reached: Reached, last: Op | None) -> None:
         # What has spoilt the parameters spoils every later step, in ever new places.
-        causes = _causes(
-            [b for b in faults if b.origin.is_judged and b.origin.how is How.MADE] or faults
-        )
+        old = [f for f in faults if f.origin.is_judged and f.origin.how is How.MADE]
+        causes = _causes([f for f in old if _key(f) in self._verdicts] or old or faults)
         # A failure replaces an overflow at its line, which a GradScaler may have dealt with.
         new = [
             fault
             for fault in causes
-            if (old := self._verdicts.get(_key(fault))) is None
-            or _is_overflow(old.fault, old.reached) > _is_overflow(fault, reached)
+            if (known := self._verdicts.get(_key(fault))) is None
+            or _is_overflow(known.fault, known.reached) > _is_overflow(fault, reached)
         ]
         self._verdicts.update(zip(map(_key, new), _verdicts(new, reached, last), strict=True))
         for fault in causes:

@@ -26,7 +26,7 @@ from ....refs.compat.nodes import Node
 from ...compat import autograd, every_op
 from ...errors import one_line
 from .. import blame
-from ..advice.recording import Op, Recording
+from ..advice.recording import Op, Recording, is_parameter
 from ..blame import NodeSites, Site
 from ..conditions import loss_ops
 from ..observer import Observer
@@ -167,7 +167,7 @@ class Tracer:
 
         read = [x for key, x in (*enumerate(args), *kwargs.items()) if key not in schema.ignores]
         operands = [x for x in every_op.tensors_in(read) if every_op.is_dense(x)]
-        step, phase = self._when(is_formula=formula is not None)
+        step, phase = self._when(formula is not None, operands)
         call = Call(
             op, args, kwargs, operands, operands, site, step, phase, formula, forward, written
         )
@@ -184,14 +184,18 @@ class Tracer:
             call.before = [_copy(x) if id(x) in ids else x for x in operands]
         return call
 
-    def _when(self, is_formula: bool) -> tuple[int, Phase]:
+    def _when(self, is_formula: bool, operands: list[Tensor]) -> tuple[int, Phase]:
         """What runs without gradients after a backward pass still belongs to that pass's step."""
-        has_grad = torch.is_grad_enabled()
-        self.is_between_steps &= not (is_formula or (has_grad and not self.thread.is_optimizing))
-        if is_formula or has_grad:
-            return self.step, "backward" if is_formula else "forward"
-        late: Phase = "after backward" if self.is_between_steps else "forward"
-        return self.step - self.is_between_steps, "optimizer" if self.thread.is_optimizing else late
+        if is_formula:
+            return self.step, "backward"
+        if torch.is_grad_enabled():
+            self.is_between_steps = self.is_between_steps and not any(map(is_parameter, operands))
+            return self.step, "forward"
+        if self.thread.is_optimizing:
+            return max(self.step - 1, 1), "optimizer"
+        return (
+            (self.step - 1, "after backward") if self.is_between_steps else (self.step, "forward")
+        )
 
     def _is_routine(self, call: Call) -> bool:
         """An optimizer's work on its own state is half of a step, and ends up in the parameters."""

@@ -14,34 +14,88 @@ from watch_support import example, watched
 
 from primrefs import decomps, refs
 from primrefs.tools import watch
-from primrefs.tools.watching.losses import loss_ops
+from primrefs.tools.watching.conditions import loss_ops
 
 
 def assert_silent(report):
     assert (report.births, report.findings, report.not_watched) == ([], [], [])
 
 
-def test_a_birth_has_its_step_its_operands_and_the_op_where_it_became_nan(capsys):
+def test_a_failure_has_its_step_its_operands_and_the_op_where_it_became_nan(capsys):
     x = leaf([3, 2])
     with watch() as report:
         for step in range(4):
             logs = (x - step).relu().log()
             (logs * (x > step)).sum().backward()
-    (birth,) = json.loads(report.to_json())["births"]
-    assert (birth["op"], birth["source"]) == ("log", "logs = (x - step).relu().log()")
-    assert (birth["step"], birth["backward"], birth["passes"]) == (3, False, 2)
-    assert (birth["reached"], birth["event"]) == ("loss", "log(0) = -inf at [1] of float32[2]")
-    assert birth["related"]["line"] == birth["line"] + 1
-    assert birth["related"]["event"] == "mul(-inf; 0) = nan at [1] of float32[2]"
+    (cause,) = json.loads(report.to_json())["births"]
+    assert (cause["op"], cause["source"]) == ("log", "logs = (x - step).relu().log()")
+    assert (cause["step"], cause["backward"], cause["passes"]) == (3, False, 2)
+    assert (cause["reached"], cause["event"]) == ("loss", "log(0) = -inf at [1] of float32[2]")
+    assert cause["related"]["line"] == cause["line"] + 1
+    assert cause["related"]["event"] == "mul(-inf; 0) = nan at [1] of float32[2]"
     err = capsys.readouterr().err
-    assert err.startswith(f"{__file__}:{birth['line']}: log: made -inf from finite numbers\n")
+    assert err.startswith(f"{__file__}:{cause['line']}: log: made -inf from finite numbers\n")
     assert "primrefs watch: 1 finding in" in err
 
 
-def test_a_birth_in_a_backward_formula_shows_the_forward_operand():
-    (birth,) = watched(lambda: leaf([0.5, 0]).pow(0.25).sum().backward()).births
-    assert (birth.op, birth.backward, birth.reached) == ("pow", True, "gradient")
-    assert birth.event.endswith("with self 0; upstream 1")
+def test_a_failure_in_a_backward_formula_shows_the_forward_operand():
+    (cause,) = watched(lambda: leaf([0.5, 0]).pow(0.25).sum().backward()).births
+    assert (cause.op, cause.backward, cause.reached) == ("pow", True, "gradient")
+    assert (
+        cause.event == "the gradient of pow meets inf at [1] of float32[2], with self 0; upstream 1"
+    )
+
+
+@pytest.mark.parametrize("op", ["sqrt", "acos", "rsqrt", "log", "atanh", "logit"])
+def test_the_values_name_no_op_of_torchs_own_formula(op):
+    x = leaf([0, 1, 0.5])
+    report = watched(lambda: getattr(x, op)()[2].backward())
+    (cause,) = report.births
+    shown = [cause.event, *([cause.related.event] if cause.related else [])]
+    assert all(event.startswith((f"{op}(", f"the gradient of {op} ")) for event in shown)
+
+
+def test_a_library_outside_site_packages_is_given_with_its_caller(tmp_path, monkeypatch):
+    (tmp_path / "little_losses").mkdir()
+    (tmp_path / "little_losses" / "parts.py").write_text("def ratio(x):\n    return x / x.sum()\n")
+    (tmp_path / "little_losses" / "__init__.py").write_text(
+        "from .parts import ratio\ndef dice(x):\n    return ratio(x).mean()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    dice = importlib.import_module("little_losses").dice
+    with watch() as report:
+        dice(leaf([0, 0])).backward()
+    (cause,) = report.births
+    assert (cause.source, cause.caller.source) == (
+        "return x / x.sum()",
+        "dice(leaf([0, 0])).backward()",
+    )
+    assert f"{__file__}:{cause.caller.line}: dice" in str(report)
+
+
+class SignDescent(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for x in self.param_groups[0]["params"]:
+            x -= x.grad / x.grad.abs()
+
+
+@pytest.mark.parametrize(
+    ("update", "phase"),
+    [
+        (lambda x: torch.optim.Adam([x]).step(), "optimizer"),
+        (lambda x: SignDescent([x], {}).step(), "optimizer"),
+        (torch.no_grad()(lambda x: x.sub_(x.grad / x.grad.abs())), "after backward"),
+    ],
+)
+def test_an_update_belongs_to_the_step_whose_gradient_it_uses(update, phase):
+    x = leaf([1, 1], dtype=torch.half)
+    with watch() as report:
+        x[0].square().backward()
+        update(x)
+        x.sum().backward()
+    assert [(cause.step, cause.phase) for cause in report.births] == [(1, phase)]
+    assert f"step 1, {phase}\n" in str(report)
 
 
 def test_a_nan_that_was_discarded_is_not_blamed_for_a_later_one():
@@ -49,7 +103,7 @@ def test_a_nan_that_was_discarded_is_not_blamed_for_a_later_one():
     with watch() as report:
         weights = (counts / counts).nan_to_num()
         (x * weights - 1).log().sum().backward()
-    assert [birth.op for birth in report.births] == ["log"]
+    assert [cause.op for cause in report.births] == ["log"]
 
 
 def test_a_nan_in_another_element_is_not_the_origin():
@@ -57,7 +111,7 @@ def test_a_nan_in_another_element_is_not_the_origin():
     with watch() as report:
         shifted = x + torch.tensor([-inf, 0])
         torch.where(x > 0, 0, shifted / x).sum().backward()
-    assert [(birth.op, birth.related) for birth in report.births] == [("div", None)]
+    assert [(cause.op, cause.related) for cause in report.births] == [("div", None)]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +143,7 @@ def test_under_a_trainer_the_librarys_line_is_given_too(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("op", [torch.log, torch.sqrt])
-def test_a_birth_in_a_checkpoint_is_told_once(reentrant, op):
+def test_a_failure_in_a_checkpoint_is_told_once(reentrant, op):
     def block(x):
         return op(x * scale)
 
@@ -130,7 +184,7 @@ def test_a_forked_script_function_is_not_missed():
         "def whole(x):\n    return torch.jit._wait(torch.jit._fork(half, x))\n"
     )
     report = watched(unit.whole, leaf([0, 1]))
-    assert [birth.op for birth in report.births] == ["log"]
+    assert [cause.op for cause in report.births] == ["log"]
     assert ["torch.jit.fork" in gap.what for gap in report.not_watched] == [True]
 
 
@@ -139,10 +193,10 @@ def test_a_nan_that_no_op_made_is_never_an_all_clear():
     x.register_post_accumulate_grad_hook(lambda x: x.grad.numpy().fill(nan))
     report = watched(lambda: (2 * x).backward())
     assert report.failed
-    assert [birth.what for birth in report.births] == ["nan was seen, and is not explained"]
+    assert [cause.what for cause in report.births] == ["nan was seen, and is not explained"]
 
 
-def test_anomaly_modes_error_does_not_hide_the_birth():
+def test_anomaly_modes_error_does_not_hide_the_origin():
     with (
         watch() as report,
         torch.autograd.set_detect_anomaly(True),
@@ -150,7 +204,7 @@ def test_anomaly_modes_error_does_not_hide_the_birth():
         pytest.warns(UserWarning, match="forward"),
     ):
         leaf([0, 1]).rsqrt().pow(-1)[1].backward()
-    assert [birth.op for birth in report.births] == ["rsqrt"]
+    assert [cause.op for cause in report.births] == ["rsqrt"]
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -163,8 +217,8 @@ def test_what_is_still_wrong_under_use_is_reported(call, backward):
         loss = call(leaf([-1, 1])).sum()
         if backward:
             loss.backward()
-    (birth,) = report.births
-    assert (birth.file, birth.gradient) == (__file__, None)
+    (cause,) = report.births
+    assert (cause.file, cause.gradient) == (__file__, None)
 
 
 def test_use_is_not_prescribed_where_a_convolution_would_undo_it():
@@ -172,8 +226,8 @@ def test_use_is_not_prescribed_where_a_convolution_would_undo_it():
         features = torch.tensor([[0.0, 1.0]]).log()
         F.conv1d(features, leaf([[[1]]])).square()[0, 1].backward()
 
-    (birth,) = watched(program).births
-    assert birth.gradient is None
+    (cause,) = watched(program).births
+    assert cause.gradient is None
     with decomps.use():
         assert watched(program).failed
 
@@ -187,33 +241,31 @@ LOSS_EDGES = [
 
 
 @pytest.mark.parametrize(("spec", "edge"), LOSS_EDGES)
-def test_an_edge_of_a_loss_is_found_with_use_as_its_cure(spec, edge):
+def test_an_edge_of_a_loss_is_found_with_a_cure_that_works(spec, edge):
     def train():
         spec.torch_op(*example(edge, [0] if edge.harms == "value" else edge.harms)).backward()
 
-    assert [birth.gradient for birth in watched(train).births] == ["convention"]
+    (cause,) = watched(train).births
+    assert cause.replayed
+    assert ("mean of no elements" in cause.cure) == ("mean is over no" in edge.name)
     with decomps.use():
-        assert watched(train).births == []
+        assert (watched(train).births == []) == (cause.gradient is not None)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, decomps.use])
 @pytest.mark.parametrize(
-    ("labels", "options", "elements"),
+    ("labels", "options", "fails"),
     [
-        ([-100, -100], {}, [2]),
-        ([0, 0], {"ignore_index": 0, "label_smoothing": 0.1}, [2]),
-        ([-100, 1], {}, []),
-        ([-100, -100], {"reduction": "sum"}, []),
+        ([-100, -100], {}, True),
+        ([0, 0], {"ignore_index": 0, "label_smoothing": 0.1}, True),
+        ([-100, 1], {}, False),
+        ([-100, -100], {"reduction": "sum"}, False),
     ],
 )
-def test_a_batch_with_no_counted_label_is_reported_even_where_it_is_cured(
-    mode, labels, options, elements
-):
+def test_a_batch_with_no_counted_label_is_reported_also_under_use(mode, labels, options, fails):
     with watch() as report, mode():
-        loss = F.cross_entropy(leaf([[1, 2], [3, 4]]), torch.tensor(labels), **options)
-        loss.nan_to_num().backward()
-    assert [f.elements for f in report.findings if f.op == "cross_entropy"] == elements
-    assert report.failed == bool(elements)
+        F.cross_entropy(leaf([[1, 2], [3, 4]]), torch.tensor(labels), **options).backward()
+    assert ["every label is ignored" in cause.cure for cause in report.births] == [True] * fails
 
 
 def attention(x, mask, add):
@@ -249,7 +301,7 @@ def test_a_tie_and_a_finite_wrong_gradient_are_never_harmless():
     assert [(f.op, f.harmless) for f in report.findings] == [("clamp", False), ("logsumexp", False)]
 
 
-def test_an_edge_takes_the_cure_that_its_birth_has_proved():
+def test_an_edge_takes_the_cure_that_its_failure_has_proved():
     x = leaf([0, 4])
     report = watched(lambda: x.pow(-0.5).masked_fill(x == 0, 0).sum().backward())
     assert [f.cure for f in report.findings] == [report.births[0].cure]
@@ -308,14 +360,14 @@ def mixed_precision(penalty, steps=12):
 
 def test_steps_that_a_scaler_skips_are_harmless():
     report = watched(mixed_precision, torch.mean)
-    assert [birth.harmless for birth in report.births] == [True]
+    assert [cause.harmless for cause in report.births] == [True]
     assert (report.failed, report.findings, report.not_watched) == (False, [], [])
 
 
 def test_a_scaler_excuses_no_nan_that_every_scale_would_give():
     report = watched(mixed_precision, lambda y: (y - y.detach()).abs().pow(0.25).sum())
     assert report.failed
-    assert "pow" in [birth.op for birth in report.births if not birth.harmless]
+    assert "pow" in [cause.op for cause in report.births if not cause.harmless]
 
 
 @pytest.mark.models

@@ -1,37 +1,43 @@
-"""The edges that a process has met, by op."""
+"""The report of `primrefs run`: the edges that a process has met, and any NaN that survived."""
 
 import collections
+import contextlib
 import functools
+import math
 import multiprocessing.process
 import os
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ....decomps.compat.autograd import readable_values
-from ....decomps.compat.dispatcher import Kernel
-from ....decomps.eager.blocks import observing
-from ....decomps.table.catalog import Overload, select
-from ....decomps.table.tables import bind
-from ....opinfos.ops import SPECS
-from ....opinfos.oracles.pointwise import Pointwise
-from ....opinfos.oracles.rowwise import Rowwise
-from ....opinfos.spec import OpSpec
-from ....refs.compat.nodes import Node, is_cheap_to_read
-from ....refs.core.evaluators import Evaluator
-from ....refs.idioms import repairs
-from ....refs.semantics import STABLE
-from ...compat import autograd as internals
-from .. import conditions
+from ...decomps.compat.autograd import readable_values
+from ...decomps.compat.dispatcher import Kernel
+from ...decomps.eager.blocks import observing
+from ...decomps.table.catalog import Overload, select
+from ...decomps.table.tables import bind
+from ...opinfos.ops import SPECS
+from ...opinfos.oracles.pointwise import Pointwise
+from ...opinfos.oracles.rowwise import Rowwise
+from ...opinfos.spec import OpSpec
+from ...refs.compat.nodes import Node, is_cheap_to_read
+from ...refs.core.evaluators import Evaluator
+from ...refs.idioms import repairs
+from ...refs.semantics import STABLE
+from ..compat import autograd as internals
+from ..compat.every_op import READS_A_NUMBER, elements_of
+from . import blame, conditions
+from .nans.ranges import extremes, has_range
 
 STRONG_ZERO = "a zero gradient at a slope that is not finite"
+_SURVIVED = ""
+"""In place of an op, for a count of results that are not finite."""
 
 Counts = Iterator[tuple[str, str, Tensor]]
 """An op, an edge, and the number of a call's elements that lie on it."""
@@ -47,8 +53,9 @@ class Tally:
         self._uncounted: dict[str, None] = {}
         self._started_python = False
         self._counters = {op: _counter_for(o, op) for o in select("all") for op in o.variants}
-        self._listening = observing({}, None, self._count_call)
-        self._listening.__enter__()
+        self._hooks = contextlib.ExitStack()
+        self._hooks.enter_context(observing({READS_A_NUMBER: None}, self._read, self._count_call))
+        self._hooks.enter_context(internals.hooked_on_backward(self._backward))
         repairs.listeners.append(self._count_strong_zeros)
         sys.addaudithook(self._note_program)
 
@@ -66,6 +73,32 @@ class Tally:
         except Exception:
             # If the arguments are at fault, the program is about to get the op's own error.
             self._uncounted[f"some calls of {op}"] = None
+
+    def _read(
+        self, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        result = stock(*args, **kwargs)
+        is_nan = op is READS_A_NUMBER and isinstance(result, float) and math.isnan(result)
+        if is_nan and _is_the_programs_call():
+            self._add(_SURVIVED, "numbers that the program read", torch.ones((), dtype=torch.long))
+        return result
+
+    def _backward(self, run: Callable[[], Any], backward: internals.Pass) -> Any:
+        returned = run()
+        if _is_the_programs_call():
+            nodes = internals.nodes_behind(backward.roots)
+            leaves = (x.variable for x in nodes if internals.is_leaf(x))
+            gradients = [x.grad for x in leaves] if backward.accumulates else returned
+            self._count_survivors("losses", backward.roots)
+            self._count_survivors("backward passes", gradients)
+        return returned
+
+    def _count_survivors(self, what: str, tensors: Sequence[object]) -> None:
+        found = (elements_of(x) for x in tensors if isinstance(x, Tensor))
+        with internals.unobserved():
+            flags = [extremes(x).isfinite().all() for x in found if x is not None and has_range(x)]
+            if flags := [x.to(flags[0].device) for x in flags]:
+                self._add(_SURVIVED, what, ~torch.stack(flags).all())
 
     def _count_strong_zeros(self, node: Node, elements: Tensor) -> None:
         self._add(internals.op_of(node).strip("_"), STRONG_ZERO, elements)
@@ -87,10 +120,16 @@ class Tally:
         with self._lock:
             for (op, edge, _), count in self._counts.items():
                 totals[op, edge] += int(count)
-        rows = sorted((+totals).items())
+        rows = [row for row in sorted((+totals).items()) if row[0][0] != _SURVIVED]
         lines = ["primrefs run: " + ("elements that met an edge" if rows else "no edge was met")]
         width = max((len(op) for (op, _), _ in rows), default=0)
         lines += [f"  {op:{width}} {count:>12,}  {edge}" for (op, edge), count in rows]
+        survivors = [f"{what}: {n:,}" for (op, what), n in (+totals).items() if op == _SURVIVED]
+        if survivors:
+            lines.append(
+                f"A NaN or inf survived ({'; '.join(survivors)}). "
+                "To find where it starts, run the program with primrefs watch."
+            )
 
         uncounted = [*self._uncounted]
         uncounted += ["compiled code"] * internals.has_compiled()
@@ -133,6 +172,11 @@ def _spared_nan(
         if not is_cheap_to_read(spared) or spared.any():
             spared &= ~ours(*args, **kwargs).isnan()
     yield name, "a result that is NaN on torch", spared.sum()
+
+
+def _is_the_programs_call() -> bool:
+    site = blame.site_of(blame.caller())
+    return site is not None and not site.is_ours and internals.running_node() is None
 
 
 def _is_out_of_reach(x: Tensor) -> bool:

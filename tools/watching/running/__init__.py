@@ -1,1 +1,0 @@
-"""`primrefs run`: an unedited program on the refs."""
