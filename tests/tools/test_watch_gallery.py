@@ -28,6 +28,19 @@ def path(tmp_path):
     torch.backends.mha.set_fastpath_enabled(True)
 
 
+def edited(source, edits):
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    return source
+
+
+def gradients(names):
+    tensors = [x for x in names.values() if torch.is_tensor(x) and x.is_leaf]
+    tensors += [p for m in names.values() if isinstance(m, torch.nn.Module) for p in m.parameters()]
+    return [x.grad for x in tensors if x.grad is not None]
+
+
 def report_on(source, path):
     def run():
         # Some programs die of their NaN, in a check of torch's.
@@ -66,17 +79,16 @@ def test_the_printed_cure_cures(name, path):
     assert (cause.gradient, cause.replayed) == (program.get("promise"), "hint" not in program)
     assert "use(ops" not in str(report)
 
-    for old, new in program.get("edit", ()):
-        assert old in source
-        source = source.replace(old, new)
+    source = edited(source, program.get("edit", ()))
     names = {}
     with decomps.use() if asks_for_use(cause) else contextlib.nullcontext():
         report = watched(lambda: names.update(run_program(source, path)))
     assert [cause.reached for cause in report.births] == []
-    tensors = [x for x in names.values() if torch.is_tensor(x) and x.is_leaf]
-    tensors += [p for m in names.values() if isinstance(m, torch.nn.Module) for p in m.parameters()]
-    assert all(x.grad.isfinite().all() for x in tensors if x.grad is not None)
-    assert "gradient" in program or cause.gradient != "exact"
+    assert all(x.isfinite().all() for x in gradients(names))
+    assert program.keys() & {"gradient", "same_as"} or cause.gradient != "exact"
+    if "same_as" in program:
+        wanted = gradients(run_program(edited(source, program["same_as"]), path))
+        torch.testing.assert_close(gradients(names), wanted, rtol=1e-3, atol=1e-4)
     if "gradient" in program:
         x = names[program.get("of", "x")]
         wanted = torch.tensor(eval(program["gradient"], {"math": math}), dtype=x.dtype)

@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ... import decomps, opinfos, refs
@@ -20,7 +20,6 @@ _OURS = tuple(
     os.path.dirname(str(inside)) + os.sep
     for inside in (refs.__file__, decomps.__file__, opinfos.__file__, _HERE)
 )
-_DEFINITIONS = os.path.join(_OURS[0], "ops")
 _LAUNCHER = os.path.join(_HERE, "launcher.py")
 _RELAYS = {
     *autograd.RELAYS,
@@ -92,7 +91,7 @@ def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
             break
         if code.co_filename not in _RELAYS:
             is_ours |= _LIBRARY not in nearest and code.co_filename.startswith(_OURS)
-            op = code.co_name if code.co_filename.startswith(_DEFINITIONS) else op
+            op = code.co_name if _is_ref(code) else op
             if (distance := _distance(frame)) not in nearest:
                 nearest[distance] = Line(code.co_filename, frame.f_lineno)
                 package = _package(frame) if distance == _USER else None
@@ -106,6 +105,10 @@ def site_of(frame: FrameType | None, op: str | None = None) -> Site | None:
     is_users = frame and package and _distance(frame) == _USER
     outer = Line(frame.f_code.co_filename, frame.f_lineno) if frame and is_users else None
     return _shared(lines[0], lines[1] if len(lines) > 1 else None, outer, op, is_ours)
+
+
+def _is_ref(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS[0]) and code.co_name in refs.__all__
 
 
 def _package(frame: FrameType) -> str | None:

@@ -75,7 +75,7 @@ def watch_silently() -> Iterator[WatchReport]:
     try:
         with (
             observing({**specs, internals.SAFE_SOFTMAX: None}, observer),
-            observing(loss_ops(), tracer.run_loss),
+            observing(loss_ops(), tracer.run_loss, tracer.note_taken),
             observing(dict.fromkeys(WHOLE_OPS), tracer.run_whole),
             internals.hooked_on_backward(judge),
             tracer.following_optimizers(),

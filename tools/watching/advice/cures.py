@@ -81,7 +81,7 @@ class _FailedStep:
     def partial_cure(self, fault: Fault, proposals: list[Cure]) -> Cure:
         """For a step that no proposal makes finite."""
         guilty = self._spoilt_op(fault)
-        for cure in proposals if guilty else ():
+        for cure in proposals if guilty and not guilty.site.is_ours else ():
             run = cure.change and not cure.change.wide and self._replay.run(cure.change)
             if guilty and run and not run.is_spoilt(guilty):
                 return Cure(f"{cure.text} Another op then fails, so run watch again.")

@@ -33,7 +33,7 @@ _BY_OP: dict[str, tuple[str, str | None]] = {
         "the deviation of one sample is undefined. Skip such a batch, or pass correction=0.",
         "op(x, correction=0)",
     ),
-    r"^(nanmean|cross_entropy|nll_loss\w*)=nan forward|=nan forward .*holding nothing": (
+    r"^(nanmean|cross_entropy|nll_loss)\w*=nan forward|=nan forward .*holding nothing": (
         "the mean of no elements is undefined, as when a selection is empty or every label is "
         "ignored. Skip such a batch, or divide the sum by a count that is at least 1.",
         "[y.nan_to_num() for y in op(x)]",

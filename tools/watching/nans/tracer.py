@@ -47,6 +47,7 @@ class _Thread(threading.local):
     sites: NodeSites | None = None
     is_optimizing = False
     loss: str | None = None
+    taken: Site | None = None
 
 
 class Tracer:
@@ -104,6 +105,10 @@ class Tracer:
             self.guarded(self.record, op, site, args, kwargs, result)
         return result
 
+    def note_taken(self, op: OpOverload, *arguments: object) -> None:
+        """`use()` is about to run a ref, whose steps should go by the name of this op."""
+        self.thread.taken = blame.site_of(blame.caller(), every_op.schema(op).name)
+
     def record(self, function: Any, site: Site, args: Any, kwargs: Any, result: Any) -> Op | None:
         with self.lock:
             if op := self.recording.begin(function, site.op or "", site, (args, kwargs)):
@@ -145,6 +150,8 @@ class Tracer:
             return None
         frame, node = blame.caller(), autograd.running_node()
         site, forward = blame.site_of(frame, self._observer.op_under_way or thread.loss), None
+        if site and site.is_ours and thread.taken and site[:2] == thread.taken[:2]:
+            site = site._replace(op=site.op or thread.taken.op)
         formula = thread.formula if thread.formula and thread.formula.node is node else None
         if node is not None:
             formula = formula or Formula(node, None)
