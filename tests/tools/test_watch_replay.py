@@ -1,4 +1,4 @@
-"""The replay behind watch's advice: it is faithful, leaves no trace, and its spellings are right."""
+"""The replay behind watch's advice: it is faithful, leaves no trace, and spells truly."""
 
 import gc
 import math
@@ -11,7 +11,7 @@ from support import leaf
 from torch import nn
 from watch_support import watched
 
-from primrefs import refs
+from primrefs import decomps, refs
 from primrefs.tools import watch
 from primrefs.tools.watching.advice import recording, replay
 from primrefs.tools.watching.advice.formulas import SAFE
@@ -30,32 +30,54 @@ FAILS_AT = {
     "exp(x) * x": [-math.inf, -1],
     "x * mask": [math.nan, 1],
     "log(1 - 1 / (1 + exp(x)))": [-30, 1],
+    "1 - sigmoid(x)": [30, 1],
 }
 
 
-def value_of(formula, x):
-    y = x.new_tensor([0, 2]) if formula in ("y * log(x)", "refs.xlogy(y, x)") else x.flip(0) + 1
-    names = {"x": x, "y": y, "mask": x.new_tensor([0, 1]), "dim": 0, "math": math}
-    return eval(
-        compile(formula, __file__, "eval"), names | WRITTEN | {"torch": torch, "refs": refs}
-    )
+def program(formula):
+    names = WRITTEN | {"torch": torch, "refs": refs, "math": math, "dim": 0}
+    return eval(compile(f"lambda x, y, mask: {formula}", __file__, "eval"), names)
+
+
+def failing(written, mask=torch.bool):
+    """A function that computes the formula, and operands at which it is not finite."""
+    x = leaf(FAILS_AT.get(written, [200, 199]))
+    y = torch.tensor([0.0, 2.0] if "log(x)" in written else [200.0, 201.0])
+    formula = f"1 / ({written})" if written == "1 - sigmoid(x)" else written
+    return program(formula), (x, y, torch.tensor([0, 1], dtype=mask))
+
+
+def advice(function, operands):
+    return watched(lambda: function(*operands).sum().backward()).births[0]
 
 
 @pytest.mark.parametrize("written", SAFE)
 def test_a_safe_spelling_is_the_same_function_and_is_named_where_the_other_fails(written):
     x = leaf([-0.7, -0.2] if "1 - exp" in written else [0.7, 0.2], dtype=torch.float64)
-    one, other = (value_of(formula, x) for formula in (written, SAFE[written]))
+    operands = x, x.new_tensor([0.4, 2]), x.new_tensor([0, 1])
+    one, other = (program(formula)(*operands) for formula in (written, SAFE[written]))
     torch.testing.assert_close(one, other)
-    torch.testing.assert_close(*(torch.autograd.grad(y[None].sum(), x) for y in (one, other)))
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (one, other)))
 
-    x = leaf(FAILS_AT.get(written, [200, 199]))
-    use_of = torch.reciprocal if written == "1 - sigmoid(x)" else lambda y: y
-    if written == "1 - sigmoid(x)":
-        x = leaf([30, 1])
-    cause = watched(lambda: use_of(value_of(written, x)).sum().backward()).births[0]
+    cause = advice(*failing(written))
     assert cause.replayed
-    assert f"write {written} " in cause.cure
-    assert f" as {SAFE[written]}. " in cause.cure
+    assert ("torch.compile" in cause.cure) == ("1 - exp" not in written and "tanh" not in written)
+    assert f"write {written} as {SAFE[written]}. " in cause.cure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("written", "mask"), [*((written, torch.bool) for written in SAFE), ("x * mask", torch.float32)]
+)
+def test_the_backend_is_mentioned_where_it_is_a_cure(written, mask):
+    function, operands = failing(written, mask)
+    torch.compiler.reset()
+    backend = decomps.backend(lambda graph, inputs: graph, semantics=refs.STABLE)
+    result = torch.compile(function, backend=backend, fullgraph=True)(*operands)
+    (gradient,) = torch.autograd.grad(result.sum(), operands[0])
+    is_cured = result.isfinite().all() and gradient.isfinite().all()
+    torch.compiler.reset()
+    assert is_cured or "torch.compile" not in advice(function, operands).cure
 
 
 @pytest.mark.parametrize(
@@ -68,8 +90,7 @@ def test_a_safe_spelling_is_the_same_function_and_is_named_where_the_other_fails
     ],
 )
 def test_a_formula_that_only_looks_alike_is_not_rewritten(function):
-    report = watched(lambda: function(leaf([200, 199])).sum().backward())
-    assert "same function" not in report.births[0].cure
+    assert "same function" not in advice(function, [leaf([200, 199])]).cure
 
 
 def in_place_on_views(x):
@@ -113,10 +134,10 @@ def under_autocast(x):
     ],
 )
 def test_an_unchanged_replay_gives_the_programs_loss_and_gradient(function, monkeypatch):
-    runs = []
+    steps = []
 
     def advise(step, faults):
-        runs.append(step.run(replay.Change()))
+        steps.append(step)
         return [(fault, passes.Cure("")) for fault in faults]
 
     monkeypatch.setattr(passes, "advise", advise)
@@ -124,11 +145,10 @@ def test_an_unchanged_replay_gives_the_programs_loss_and_gradient(function, monk
     with watch():
         loss = function(x).float().square().sum() + spoiler.sqrt()
         loss.backward()
-    (run,) = runs
+    run = steps[0].run(replay.Change())
     torch.testing.assert_close(run.values, [loss])
-    assert any(
-        g.numel() == 9 and torch.allclose(g, x.grad.flatten(), 1e-4, 1e-5) for g in run.gradients
-    )
+    found = [g.view(3, 3) for g in run.gradients if g.numel() == 9]
+    assert any(torch.allclose(g, x.grad, 1e-4, 1e-5) for g in found)
 
 
 def test_replays_leave_the_programs_state_and_hooks_alone():

@@ -137,6 +137,7 @@ class _FailedStep:
 
     def _spellings(self, fault: Fault) -> Iterator[Cure]:
         guilty = {*self._ops_of(fault), *self._ops_of(fault.origin)}
+        guilty |= {x.memory.op for op in guilty for x in op.operands if x.memory.op}
         found: dict[str, dict[Op, Match]] = {written: {} for written in SAFE}
         for match in (match for op in self._replay.ops for match in matches(op)):
             with contextlib.suppress(Exception):  # Its shapes may not fit the safe spelling.
@@ -155,8 +156,9 @@ class _FailedStep:
         for chosen in choices:
             lines = {match.written: op.site.line for op, match in chosen.items()}
             told = (f"{w}{_at_line(line, fault)} as {SAFE[w]}" for w, line in lines.items())
-            text = f"write {', and '.join(told)}. That is the same function, computed safely. "
-            text += f"{_BACKEND} can make such changes for you."
+            text = f"write {', and '.join(told)}. That is the same function, computed safely."
+            if all(match.is_known_to_backend for match in chosen.values()):
+                text += f" {_BACKEND} rewrites such formulas by itself."
             yield Cure(text, Change((functools.partial(_rewritten, chosen),)))
 
     def _larger_eps(self) -> Iterator[Cure]:

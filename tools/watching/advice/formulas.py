@@ -77,6 +77,13 @@ class Match:
         self._way: list[Operand] | None = None
         """From the first variable's op to the last one."""
 
+    @property
+    def is_known_to_backend(self) -> bool:
+        """Whether the compile backend makes this formula safe by itself."""
+        if self.written == "x * mask":
+            return self._names["mask"].layout.dtype is torch.bool
+        return self.written not in ("log(1 - exp(x))", "log(1 - tanh(x) ** 2)")
+
     def fits(self, tree: ast.expr, op: Op, way: list[Operand]) -> bool:
         args = list(op.args)
         if isinstance(tree, ast.BinOp):

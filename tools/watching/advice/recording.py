@@ -127,7 +127,10 @@ class Recording:
             if memory is None:
                 memory = self._inputs[key] = Memory(layout, storage, is_tracked)
                 self._bytes += 0 if isinstance(base, torch.nn.Parameter) else x.nbytes
-        return Operand(memory, layout, is_tracked or is_wrapped)
+        # torch resolves a lazy conjugate below autograd, in a copy that shows no gradient.
+        sources = memory.op.operands if memory.op and memory.op.name == "clone" else ()
+        is_resolved = any(source.is_tracked and source.layout.is_conj for source in sources)
+        return Operand(memory, layout, is_tracked or is_wrapped or is_resolved)
 
     def finish(self, op: Op, result: Any, operands: list[Tensor], written: list[Tensor]) -> None:
         outputs = every_op.tensors_in([result, written])

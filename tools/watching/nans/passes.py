@@ -137,12 +137,12 @@ class Judge:
                 args = (backward.roots, backward.seeds, backward.inputs)
                 results = [] if backward.accumulates else gradients
                 last = self._tracer.record(backward_pass, site, args, {}, results)
-            self._blame(faults, reached, last)
-            for fault in (*faults, *in_gradients):
-                fault.origin.is_judged = True
-            is_clean = not faults and since is None
-            self._saw_clean_pass |= is_clean
-            self._observer.end_pass(is_clean)
+        self._blame(faults, reached, last)  # It waits for a thread, so it must not hold the lock.
+        for fault in (*faults, *in_gradients):
+            fault.origin.is_judged = True
+        is_clean = not faults and since is None
+        self._saw_clean_pass |= is_clean
+        self._observer.end_pass(is_clean)
 
     def _faults_in(
         self, tensors: Iterable[Tensor | None], site: Site, is_loss: bool = False
