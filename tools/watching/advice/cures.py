@@ -44,7 +44,7 @@ _GUARDS = (
 
 def advise(replay: Replay | None, faults: Sequence[Fault]) -> list[tuple[Fault, Cure]]:
     """Each fault of a failed step, traced further back if need be, and its cure."""
-    failure = replay and replay.run(Change())
+    failure = replay.run(Change()) if replay else None
     if replay is None or failure is None or failure.is_finite:
         return [(fault, Cure(hints.untried(fault))) for fault in faults]
     step = _FailedStep(replay, failure)
@@ -222,7 +222,7 @@ class _FailedStep:
         def followed(run: Run, op: Op) -> list[Tensor]:
             def swap(given: Any, x: Any) -> Any:
                 if isinstance(x, Tensor) and x.requires_grad:
-                    x.register_hook(lambda g: None if g.isfinite().all() else spoilt.append(op))  # type: ignore[no-untyped-call]
+                    x.register_hook(lambda g: None if g.isfinite().all() else spoilt.append(op))
                 return x
 
             return run.call(op, swap)

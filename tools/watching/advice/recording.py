@@ -112,7 +112,7 @@ class Recording:
         args, kwargs = mapped(lambda x: seen.get(id(x), x), arguments)
         for storage in (x.untyped_storage() for x in written):
             if (given := self._inputs.pop((id(storage), False), None)) is not None:
-                given.storage = storage.clone()  # type: ignore[no-untyped-call]
+                given.storage = storage.clone()
                 self._bytes += storage.nbytes()
         operands, changed = list(seen.values()), [seen[id(x)] for x in written]
         since = min((x.memory.op.since for x in operands if x.memory.op), default=self._stretch)

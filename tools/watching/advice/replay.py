@@ -83,7 +83,7 @@ class Replay:
                         run.outputs[op] = run.differentiate(op, is_last=op is self.last)
                         continue
                     edited = (edit(run, op) for edit in change.edits)
-                    run.outputs[op] = next(filter(None, edited), None) or run.call(op)
+                    run.outputs[op] = next((x for x in edited if x), []) or run.call(op)
             run.values = run.values or run.outputs[self.last][:1]
             return run
         return None
