@@ -132,7 +132,7 @@ def test_fail_makes_a_finding_exit_1_and_workers_are_named_as_not_watched(write)
     )
     status, out, err = run(*WATCH, "--fail", "train.py")
     assert (status, out) == (1, "tensor([255, 255], dtype=torch.uint8) tensor([nan])\n")
-    assert "train.py:8: softmax: the row holds +inf" in err
+    assert "train.py:8: tensor: inf came in with the data" in err
     assert "not watched: child processes, such as DataLoader workers\n" in err
     assert err.endswith("primrefs watch: 1 finding in 1 watched call\n")
 

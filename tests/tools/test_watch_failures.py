@@ -306,6 +306,7 @@ def test_an_edge_takes_the_cure_that_its_failure_has_proved():
     report = watched(lambda: x.pow(-0.5).masked_fill(x == 0, 0).sum().backward())
     assert [f.cure for f in report.findings] == [report.births[0].cure]
     assert str(report).count("cure ") == 1
+    assert (report.births[0].phase, report.births[0].related) == ("backward", None)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, decomps.use])

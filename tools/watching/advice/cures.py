@@ -96,13 +96,15 @@ class _FailedStep:
 
     def traced_back(self, fault: Fault) -> Fault:
         """An infinity may have become a 0, as in `1 / inf`, before that made this fault."""
-        guilty = self._spoilt_op(fault)
-        earlier = {op.fault.site: op.fault for op in self._replay.ops if op.fault}
-        for suspect in earlier.values() if guilty and fault.origin.how is How.MADE else ():
-            if suspect.order < fault.origin.order and not suspect.is_nan:
-                run = self._replay.run(_only(self._ops_of(suspect), _with_finite_result))
-                if guilty and run and not run.is_spoilt(guilty):
-                    return dataclasses.replace(fault.origin, parent=suspect)
+        guilty, origin = self._spoilt_op(fault), fault.origin
+        if guilty is None or origin.how is not How.MADE or origin.node is not None:
+            return fault
+        earlier = [op for op in self._replay.ops if op.fault and op.order < guilty.order]
+        for suspect in {op.site: op.fault for op in earlier if not op.fault.is_nan}.values():
+            ops = [op for op in earlier if op.site == suspect.site]
+            run = self._replay.run(_only(ops, _with_finite_result))
+            if run and not run.is_spoilt(guilty):
+                return dataclasses.replace(origin, parent=suspect)
         return fault
 
     def proposals(self, fault: Fault) -> Iterator[Cure]:
