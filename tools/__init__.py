@@ -7,9 +7,10 @@ from .checking.reports.report import Report
 if TYPE_CHECKING:
     from .checking.checker import check
     from .checking.targets.programs import exported
+    from .matching.assertion import assert_matches
     from .watching.session import watch
 
-__all__ = ["Report", "check", "exported", "watch"]
+__all__ = ["Report", "assert_matches", "check", "exported", "watch"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,6 +19,10 @@ def __getattr__(name: str) -> Any:
         from .watching.session import watch
 
         return watch
+    if name == "assert_matches":
+        from .matching.assertion import assert_matches
+
+        return assert_matches
     if name == "exported":
         from .checking.targets.programs import exported
 

@@ -1,0 +1,1 @@
+"""`assert_matches`: one kernel against one reference."""
