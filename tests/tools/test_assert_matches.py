@@ -6,6 +6,7 @@ from math import inf
 import pytest
 import torch
 import torch.nn.functional as F
+from support import ROOT
 from torch import nn
 
 from primrefs import refs
@@ -193,6 +194,7 @@ FAULTY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_kernel_passes(name, dtype):
@@ -373,6 +375,11 @@ class TestMessages:
         assert kernel(error.inputs["input 0"]).isnan().any()
         advice = str(error).rpartition("pass regions=")[2].removesuffix(".")
         assert_matches(kernel, refs.relu, ROWS, regions=eval(advice))
+
+    def test_the_manual_quotes_a_real_one(self):
+        page = (ROOT / "docs" / "kernel-authors.md").read_text()
+        error = self.failure(lambda x: shares(x.exp()), softmax, torch.empty(8, 37))
+        assert str(error).startswith(page.partition("```text\n")[2].partition("```")[0] or "?")
 
     def test_many_large_inputs_give_a_short_message(self):
         examples = [torch.empty(2, 500)] * 12

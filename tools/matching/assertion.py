@@ -107,10 +107,10 @@ def _callable(role: str, given: Any) -> Any:
     return given
 
 
-def _room_to_recompile() -> contextlib.AbstractContextManager[Any]:
+def _room_to_recompile() -> Any:
     """Each layout compiles anew, and past its limit torch.compile would run the plain function."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler.config, "recompile_limit"):
-        return torch.compiler.config.patch(recompile_limit=256)
+        return torch.compiler.config.patch(recompile_limit=256)  # type: ignore[attr-defined]
     return contextlib.nullcontext()
 
 

@@ -87,7 +87,7 @@ class Trial:
     def _report(self, miss: Miss | None) -> None:
         if miss is None:
             return
-        error = "no distance, since they are not both finite"
+        error = "NaN or inf on one side"
         if math.isfinite(miss.error):
             error = f"{abs(miss.got - miss.wanted):.3g}, which is {miss.error:.3g} ULP"
             error += f" where ulp={miss.allowed:.3g} is allowed"
