@@ -62,7 +62,7 @@ class Sampler:
         """Whether ordinary values keep between 0 and 1, for a reference such as a logarithm."""
 
     def normal(self, shape: Sequence[int]) -> Tensor:
-        return torch.special.ndtri(self.draws.uniform(shape, (1e-5, 1 - 1e-5)))
+        return self.draws.uniform(shape, (-1 + 2e-5, 1 - 2e-5)).erfinv() * math.sqrt(2)
 
     def inputs(self, names: Sequence[str] = (), change: Layout = torch.clone) -> Tensors:
         """Ordinary values, of which those with these names are changed."""
@@ -117,9 +117,9 @@ class Sampler:
         for scale in (4, 32, 256):
             stretch = torch.tensor(scale, device="cpu").mul
             yield from self._each("whole range", f"tails, {scale} times wider", stretch, floats)
-        for scale in (1e-3, 1e-5):
-            tiny = inputs(floats, torch.tensor(scale, device="cpu").mul)
-            yield Sample("whole range", f"values around {scale}", tiny, is_tiny=True)
+        for size in (1e-3, 1e-5):
+            tiny = inputs(floats, torch.tensor(size, device="cpu").mul)
+            yield Sample("whole range", f"values around {size}", tiny, is_tiny=True)
         yield from self._special_values()
 
     def _layouts(self) -> Iterator[Sample]:
