@@ -54,7 +54,8 @@ class FastPath:
 
     def __init__(self, op: Op[...]) -> None:
         self.op, self.is_rowwise = op, self.is_rowwise or isinstance(op.signature, rowwise)
-        self.ordinary = self.ordinary or (op.slope.ordinary if op.slope else None)
+        if op.slope is not None:
+            self.ordinary, self.needs_float64 = op.slope.ordinary, op.slope.needs_float64
 
     # Eager code asks these in turn. They get the arguments of the public function.
 

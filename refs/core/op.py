@@ -91,6 +91,7 @@ class Slope(NamedTuple):
     gradients: Callable[..., Any]
     value: Callable[..., Tensor] | None
     ordinary: tuple[float, float] | None
+    needs_float64: bool
 
 
 class Op(Generic[_P]):
@@ -251,15 +252,18 @@ def slope(
     *,
     value: Callable[..., Tensor] | None = None,
     ordinary: tuple[float, float] | None = None,
+    needs_float64: bool = True,
 ) -> Callable[[_Function], _Function]:
     """State an elementwise op's gradients for real floats, from the upstream and its arguments.
 
     `use()` pairs them with aten's value, and our backends with the definition's. A `value` takes
-    the place of both. If all operands are `ordinary`, torch's own op is accurate in float64.
+    the place of both. If all operands are `ordinary`, torch's op is accurate, maybe only in float64.
     """
 
     def attach(gradients: _Function) -> _Function:
-        op.slope = Slope(_with_call(gradients), value and _with_call(value), ordinary)
+        op.slope = Slope(
+            _with_call(gradients), value and _with_call(value), ordinary, needs_float64
+        )
         return gradients
 
     return attach

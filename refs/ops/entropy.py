@@ -61,7 +61,7 @@ def _state_slope(op: Op[...], logarithm: Callable[[Tensor], Tensor], pole: int) 
     def value(x: Tensor, y: Tensor) -> Tensor:
         return where_above(larger(prims.abs(x), -prims.abs(y)), 0, x * logarithm(y))
 
-    @slope(op, value=value, ordinary=(1e-6, 1e6))
+    @slope(op, value=value, ordinary=(1e-6, 1e6), needs_float64=False)
     def gradients(upstream: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         # This is 0 just where x is 0 and the logarithm is not finite.
         counts = prims.abs(x) + where_above(-y, -inf, where_above(y, pole, constant(1, y)))
@@ -80,6 +80,6 @@ def _entr_value(x: Tensor) -> Tensor:
     return where_above(x, 0, -(x * log(x))) - where_above(-x, 0, constant(inf, x))
 
 
-@slope(entr, value=_entr_value, ordinary=(1e-12, 1e12))
+@slope(entr, value=_entr_value, ordinary=(1e-12, 1e12), needs_float64=False)
 def _entr_slope(upstream: Tensor, x: Tensor) -> Tensor:
     return where_above(x, 0, upstream * (-log(x) - 1))
