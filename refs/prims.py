@@ -64,11 +64,20 @@ def stock(function: Callable[..., _Result], *args: object, primitive: str = "") 
     """Call torch's own op. Our hooks let it pass, or a definition would run a second time."""
     if torch.compiler.is_dynamo_compiling():
         return function(*args)
-    outer, _thread.stock_call = _thread.stock_call, primitive
+    outer = _thread.stock_call
+    # With `finally`, a `KeyboardInterrupt` could come just outside and switch our hooks off.
     try:
-        return function(*args)
-    finally:
+        _thread.stock_call = primitive
+        result = function(*args)
         _thread.stock_call = outer
+    except BaseException:
+        _thread.stock_call = outer
+        raise
+    return result
+
+
+def forget() -> None:
+    _thread.lowerings = None
 
 
 def stock_call() -> str | None:
@@ -83,7 +92,8 @@ def lowered(lowerings: Mapping[str, Callable[..., Tensor]]) -> Iterator[None]:
     try:
         yield
     finally:
-        _thread.lowerings = outer
+        if _thread.lowerings is lowerings:  # Not after `forget`.
+            _thread.lowerings = outer
 
 
 def _primitive(name: str, kernel: Callable[..., Tensor], *args: object) -> Tensor:

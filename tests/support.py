@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -80,3 +81,9 @@ def run_python(*arguments, **options):
 def has_fast_path(name):
     """A stated slope or a hand-written kernel."""
     return OPS[name].slope is not None or type(path_of(OPS[name])) is not FastPath
+
+
+def off_cpu():
+    """Our code takes its branches for other devices. torch's wrapped numbers stay on the CPU."""
+    is_number = lambda x: x.ndim == 0 and x.dtype in (torch.float64, torch.int64) and not x.grad_fn  # noqa: E731
+    return mock.patch.object(torch.Tensor, "is_cpu", property(is_number))

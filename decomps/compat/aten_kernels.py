@@ -72,8 +72,8 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
 def without_grad(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`torch.no_grad`, in a tenth of the time."""
     was_enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)
     try:
+        torch._C._set_grad_enabled(False)
         return function(*args, **kwargs)
     finally:
         torch._C._set_grad_enabled(was_enabled)

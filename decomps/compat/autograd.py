@@ -1,40 +1,21 @@
 """All that following a program into its backward passes needs from torch's private APIs."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _python_dispatch, checkpoint
 
-from ...refs.compat.missing_api import private_api, uses_private_api
-from ...refs.compat.nodes import Node
-from .dispatcher import hide_from_dynamo
+from ...refs.compat.engine import hide_from_dynamo
+from ...refs.compat.missing_api import MissingTorchAPI, private_api, uses_private_api
+from ...refs.compat.nodes import Node, is_python
 
 Function = Callable[..., Any]
-
-
-@uses_private_api
-def wrap_backward_passes(wrapper: Callable[[Sequence[Node], bool, Function], Any]) -> None:
-    """Have `wrapper(roots, keeps_graph, run)` stand for every backward pass, in every thread.
-
-    `backward()`, `autograd.grad` and `torch.func` all look up the engine when they are called.
-    """
-
-    stock = torch._C._ImperativeEngine.run_backward
-
-    class Engine(torch._C._ImperativeEngine):
-        def run_backward(
-            self, tensors: Any, grad_tensors: Any, keep_graph: bool, *args: Any, **kwargs: Any
-        ) -> Any:
-            roots = [x.grad_fn if isinstance(x, Tensor) else x.node for x in tensors]
-            run = functools.partial(stock, self, tensors, grad_tensors, keep_graph, *args, **kwargs)
-            return wrapper(roots, keep_graph, run)
-
-    hide_from_dynamo(Engine.run_backward)
-    torch.autograd.Variable._execution_engine = Engine()
 
 
 @uses_private_api
@@ -45,6 +26,14 @@ def wrap_recomputations(
 
     `state` is what `capture` gave in the first, or None if that came before this call.
     """
+
+    # Were one renamed, our property would be ignored without a word.
+    for name, code in {
+        "_CheckpointFrame.recompute_fn": checkpoint._CheckpointFrame.__init__.__code__,
+        "CheckpointFunction.run_function": checkpoint.CheckpointFunction.backward.__code__,
+    }.items():
+        if name.partition(".")[2] not in code.co_names:
+            raise MissingTorchAPI.of(f"torch.utils.checkpoint.{name}")
 
     def slot(name: str) -> property:
         def store(owner: object, function: Function) -> None:
@@ -106,6 +95,44 @@ def next_node_number() -> int:
 def node_number(node: Node) -> int:
     number: int = node._sequence_nr()
     return number
+
+
+def _words(node: Node) -> Any:
+    """The memory of one of torch's own nodes. Its Python object holds only a pointer to that."""
+    return ctypes.POINTER(ctypes.c_uint64).from_address(id(node) + object.__basicsize__)
+
+
+@functools.cache
+@uses_private_api
+def _place_of_thread() -> int | None:
+    """A node keeps the number of its thread three words after its own, and Python has no getter."""
+    node: Any = torch._C._functions.UndefinedGrad()
+    if type(node).__basicsize__ > object.__basicsize__ + 16:
+        return None
+    node._set_sequence_nr(mark := 0x0123456789ABCDEF)
+    words = _words(node)
+    return next((i + 3 for i in range(8) if words[i] == mark and 0 < words[i + 3] < 2**32), None)
+
+
+def thread_of(node: Node) -> int:
+    """Each thread numbers its nodes by itself. This tells them apart, or is 0 if it cannot."""
+    place = _place_of_thread()
+    return 0 if place is None or is_python(node) else int(_words(node)[place])
+
+
+class _Thread(threading.local):
+    number: int | None = None
+
+
+_thread = _Thread()
+
+
+@uses_private_api
+def this_thread() -> int:
+    """As `thread_of` gives it."""
+    if _thread.number is None:
+        _thread.number = thread_of(torch._C._functions.UndefinedGrad()) or -threading.get_ident()
+    return _thread.number
 
 
 @uses_private_api

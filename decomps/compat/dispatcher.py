@@ -5,9 +5,7 @@ A table sees an op after autograd has, so it cannot change a gradient. These hoo
 
 import collections
 import contextlib
-import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,8 +14,9 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
+from ...refs.compat.engine import hide_from_dynamo
 from ...refs.compat.missing_api import private_api, uses_private_api
-from ...refs.compat.nodes import has_own_rules
+from ...refs.compat.tensors import has_own_rules
 from ...refs.core.promotion import WIDE_UNSIGNED, convert, kind
 
 Kernel = Callable[..., Any]
@@ -33,58 +32,10 @@ def _autograd_keys() -> list[DispatchKey]:
     ]
 
 
-@functools.cache
-def _stash_steals_a_reference() -> bool:
-    """torch 2.11 releases a stashed object that it never retained, which corrupts memory."""
-    name, token = "primrefs.probe", object()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(token))
-    before = sys.getrefcount(token)
-    torch._C._stash_obj_in_tls(name, token)
-    steals = sys.getrefcount(token) == before
-    getattr(torch._C, "_remove_obj_from_tls", lambda name: None)(name)
-    return steals
-
-
-class ThreadState:
-    """A value that is local to a thread as grad mode is: autograd's device threads inherit it."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    @uses_private_api
-    def get(self) -> Any:
-        return torch._C._get_obj_in_tls(self._name) if torch._C._is_key_in_tls(self._name) else None
-
-    @uses_private_api
-    def set(self, value: object) -> None:
-        # An object left behind would be freed when its thread ends, perhaps after Python has.
-        remove = getattr(torch._C, "_remove_obj_from_tls", None)
-        if value is None and remove is not None:
-            remove(self._name)
-            return
-        if _stash_steals_a_reference():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-        torch._C._stash_obj_in_tls(self._name, value)
-
-    @contextlib.contextmanager
-    def holding(self, value: object) -> Iterator[None]:
-        previous = self.get()
-        self.set(value)
-        try:
-            yield
-        finally:
-            self.set(previous)
-
-
 @uses_private_api
 def tracing_context() -> object:
     """Identifies the graph that this thread is compiling, or is None."""
     return torch._guards.TracingContext.try_get()
-
-
-@uses_private_api
-def on_fake_tensors() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 @uses_private_api
@@ -211,16 +162,6 @@ def _skipped_autograd() -> bool:
     """Whether a call got past autograd by inference mode or an inference tensor."""
     below = torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
     return torch.is_inference_mode_enabled() or not below
-
-
-def hide_from_dynamo(function: Kernel) -> None:
-    """As `torch.compiler.disable`, which would import Dynamo.
-
-    After a graph break, Dynamo would take a kernel for the user's next frame, and compile it.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 @functools.cache

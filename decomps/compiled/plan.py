@@ -9,16 +9,17 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ...refs import prims
+from ...refs.compat.engine import ThreadState
 from ...refs.compat.tracing import is_symbolic
 from ...refs.core import loss
 from ...refs.core.evaluators import Evaluator
 from ...refs.semantics import Semantics
 from ..choices import Choice
 from ..compat.compilers import allowing_retained_graphs, sound_caches
-from ..compat.dispatcher import Kernel, ThreadState, hooked_while_tracing, tracing_context
+from ..compat.dispatcher import Kernel, hooked_while_tracing, tracing_context
 from ..compat.graphs import keep_in_backward_graph
 from ..eager.overrides import overrides, refs_take
-from ..eager.passes import traced_with_strong_zeros
+from ..eager.passes import traced_for_us
 from ..eager.scopes import in_force as blocks
 from ..kernels.tuning import Tuning
 from ..table.catalog import Overload, select
@@ -133,6 +134,6 @@ class Plan:
             _in_force.holding(self),
             evaluator.active(),
             hooked_while_tracing(kernels, hook),
-            traced_with_strong_zeros() if self.strong_zeros else contextlib.nullcontext(),
+            traced_for_us(self.strong_zeros),
         ):
             yield

@@ -12,12 +12,11 @@ from ...refs.compat.tracing import beyond_reverse_mode
 from ...refs.core import Call, Op
 from ...refs.core.evaluators import Evaluator
 from ...refs.core.promotion import FLOATS
-from ...refs.idioms import zeros
+from ...refs.zeros.screening import exempt
 from ..compat.graphs import in_backward_graph, is_tracing_backward, is_wrapper_subclass, spare_copy
 from ..kernels.interface import (
     Result,
     by_autograd,
-    has_finite_slopes,
     node_class,
     path_of,
     with_tensors,
@@ -66,8 +65,8 @@ class Compiled(Evaluator):
         if not is_tracked:
             return result.value
         value: Tensor = node_class(_TracedPath, op).apply((result, op, call, args), *operands)
-        if has_finite_slopes(op, result):
-            zeros.exempt(value.grad_fn)
+        if result.has_finite_slopes:
+            exempt(value.grad_fn)
         return value
 
 

@@ -1,22 +1,26 @@
 """`use` and `suspended`: unmodified eager code on the refs, and off them again."""
 
 import contextlib
+import contextvars
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from ...refs import prims
-from ...refs.compat.nodes import has_own_rules
+from ...refs.compat.engine import on_fake_tensors
+from ...refs.compat.tensors import has_own_rules
 from ...refs.core import Op, evaluators
 from ...refs.semantics import STABLE, Semantics
+from ...refs.zeros import passes
 from ..choices import Choice, choose
 from ..compat import autograd
 from ..compat.compilers import backend_being_fed
-from ..compat.dispatcher import EagerHooks, Hook, Kernel, on_fake_tensors, tracing_context
+from ..compat.dispatcher import EagerHooks, Hook, Kernel, tracing_context
 from ..notices import Line, users_line, warn_once
 from ..table.catalog import Ops
 from .closed_forms import EAGER
@@ -72,18 +76,20 @@ class Block:
     def __enter__(self) -> None:
         self._unused_since = None
         scope = open_scope(self._settings)
-        self._open.append(scope)
-        in_force.local.set((scope, *in_force.local.get()))
+        try:
+            self._open.append(scope)
+            in_force.local.set((scope, *in_force.local.get()))
+        except BaseException:  # After a `KeyboardInterrupt` here, nobody would leave the block.
+            close_scope(scope)
+            raise
 
     def __exit__(self, *error: object) -> None:
         # Other threads and tasks may be in this block too, and blocks need not end in order.
         stack = in_force.local.get()
         scope = next((s for s in stack if s in self._open), None) or self._open[-1]
-        self._open.remove(scope)
         close_scope(scope)
+        self._open.remove(scope)
         in_force.local.set(tuple(s for s in stack if s.is_open))
-        if self._settings.strong_zeros and scope in stack:
-            ended_blocks.remember(scope.first_node)
 
     def __call__(self, function: _F) -> _F:
         self._unused_since = None
@@ -102,14 +108,17 @@ def open_scope(settings: Settings) -> Scope:
     global _entries
     if settings is not STOCK:
         _follow_programs()
+        follow_backward_passes(bool(settings.strong_zeros))
         _entries += 1
-    scope = Scope(settings, first_node=autograd.next_node_number())
+    scope = Scope(settings, thread=autograd.this_thread(), first_node=autograd.next_node_number())
     _hooks.acquire(settings.kernels)
     return scope
 
 
 def close_scope(scope: Scope) -> None:
     scope.is_open = False
+    if scope.settings.strong_zeros and scope.thread == autograd.this_thread():
+        ended_blocks.remember(scope.first_node)
     _hooks.release()
 
 
@@ -123,23 +132,34 @@ def _dispatch(op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict
         # A traced graph outlives the block, and torch's caches would hand it to other callers.
         _warn_of_tracing()
         return stock(*args, **kwargs)
-    # A kernel may call any of torch's, its own op included.
-    token = in_force.local.set(SUSPENDED)
+    records_graph = torch.is_grad_enabled()
+    try:
+        result = contextvars.copy_context().run(_suspending, kernel, op, stock, args, kwargs)
+    except KeyboardInterrupt:
+        # It can come between a change of this thread's state and the `try` that would undo that.
+        torch.set_grad_enabled(records_graph)
+        evaluators.forget()
+        raise
+    return stock(*args, **kwargs) if result is NotImplemented else result
+
+
+def _suspending(
+    kernel: Kernel, op: OpOverload, stock: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """A kernel may call any of torch's, its own op included. This runs in a context of its own."""
+    in_force.local.set(SUSPENDED)
     try:
         for listener in _listeners:
             listener(op, args, kwargs)
         result = kernel(*args, **kwargs)
-        if type(result) is functools.partial:
-            return result(stock)
+        return result(stock) if type(result) is functools.partial else result
     except (TypeError, RuntimeError):
         strangers = [type(x) for x in args if isinstance(x, Tensor) and has_own_rules(x)]
         if not strangers:
             raise
         result = stock(*args, **kwargs)
         warn_once(f"primrefs leaves {op} to {strangers[0].__name__}, which lacks an op we need.")
-    finally:
-        in_force.local.reset(token)
-    return stock(*args, **kwargs) if result is NotImplemented else result
+        return result
 
 
 def _warn_of_tracing() -> None:
@@ -189,12 +209,12 @@ def leave_no_trace() -> None:
     _hooks._remove_all()
     _hooks._removals = 0
     ended_blocks.spans.clear()
+    passes.may_meet_us = False
 
 
 @functools.cache
 def _follow_programs() -> None:
     """These wrappers stay, since a graph may outlive its block. Outside one they change nothing."""
-    follow_backward_passes()
     evaluators.finders.append(_evaluator_of_ref)
     autograd.wrap_recomputations(_first_pass, _replaying)
     autograd.wrap_script_calls(_run_script)
@@ -226,7 +246,7 @@ def _replaying(first: _FirstPass | None, function: Function) -> Function:
         return function
     for settings in (*held, STOCK):
         function = Block(settings)(function)
-    return function
+    return functools.partial(contextvars.copy_context().run, function)
 
 
 def _run_script(run: Callable[[], Any]) -> Any:
@@ -234,5 +254,4 @@ def _run_script(run: Callable[[], Any]) -> Any:
     if not any(settings.kernels for settings in in_force.get()):
         return run()
     warn_once("primrefs does not reach TorchScript, which runs on torch's own ops.")
-    with in_force.holding(None):
-        return run()
+    return contextvars.copy_context().run(Block(STOCK)(run))

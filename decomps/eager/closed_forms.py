@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.compat.nodes import under_compiled_autograd
+from ...refs.compat.engine import under_compiled_autograd
+from ...refs.compat.nodes import Growth, growth_of
 from ...refs.compat.tracing import beyond_reverse_mode
 from ...refs.core import Call, Op, elementwise, loss, rowwise
 from ...refs.core.evaluators import Evaluator
 from ...refs.core.promotion import FLOATS
-from ...refs.idioms import zeros
 from ...refs.semantics import Semantics
+from ...refs.zeros.screening import exempt
 from ..compat.aten_kernels import are_plain, bare_apply, without_grad
 from ..kernels.interface import (
     FastPath,
     Gradients,
     Result,
     by_autograd,
-    has_finite_slopes,
     node_class,
     path_of,
 )
-from ..kernels.reading import is_small
+from ..kernels.reading import is_small, surely_finite
 
 
 def is_tracked(args: Sequence[Any]) -> bool:
@@ -49,7 +49,7 @@ def by_aten(path: FastPath, args: Sequence[Any], kernel: Callable[..., Tensor]) 
     if path.needs_float64:
         args = [_cast(x, torch.float64) if isinstance(x, Tensor) else x for x in args]
     result = kernel(*args)
-    zeros.exempt(result.grad_fn)
+    exempt(result.grad_fn)
     result = _cast(result, torch.float32) if path.needs_float64 else result
     # torch's formulas spread a sparse gradient over only the first element of each row.
     reduces = isinstance(path.op.signature, rowwise) and path.op.signature.reduces
@@ -66,14 +66,28 @@ def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any)
     operands = [x for x in args if isinstance(x, Tensor)]
     if not are_plain(*operands) or not _are_alike(op, *operands) or under_compiled_autograd():
         return None
+    if op.signature.steep is None and op.signature.drops is None:
+        return _by_closed_form(op, semantics, args, kwargs)
+
+    def compute(named: dict[str, Any]) -> Tensor | None:
+        return _by_closed_form(op, semantics, [*named.values()][: len(args)], kwargs)
+
+    return op.recorded(compute, dict(zip(op.public_names, args, strict=False)) | kwargs, False)
+
+
+def _by_closed_form(
+    op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any
+) -> Tensor | None:
+    operands = [x for x in args if isinstance(x, Tensor)]
     result: Result | None = without_grad(path_of(op).eager, semantics, *args, **kwargs)
     if result is None or not is_tracked(operands):
         return None if result is None else result.value
     result, operands = _safe_to_save(result, operands)
     blanks = [... if isinstance(x, Tensor) else x for x in args]
     value = _node_of(op)((result, (op, semantics, blanks, kwargs)), *operands)
-    if has_finite_slopes(op, result):
-        zeros.exempt(value.grad_fn)
+    # A root's slope is finite, by rule 3, wherever its value is.
+    if result.has_finite_slopes or (growth_of(op.name) is Growth.ROOT and surely_finite(value)):
+        exempt(value.grad_fn)
     return value
 
 
@@ -126,7 +140,7 @@ def taking_sparse_gradients(result: Any) -> Any:
     """Some of torch's formulas take a sparse upstream gradient, and no definition does."""
     if isinstance(result, Tensor) and result.requires_grad and are_plain(result):
         result = bare_apply(_Densified)(result)
-        zeros.exempt(result.grad_fn)
+        exempt(result.grad_fn)
     return result
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from torch._ops import OpOverload
 
+from ...refs.compat.engine import ThreadState
 from ..choices import Choice
-from ..compat.dispatcher import Kernel, ThreadState
+from ..compat.dispatcher import Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class Scope:
 
     settings: Settings
     is_open: bool = True
+    thread: int = 0
     first_node: int = 0
 
 
@@ -50,7 +52,7 @@ class InForce:
         self.everywhere: Stack = ()
 
     def stack(self) -> Stack:
-        return (self.local.get() or self.inherited.get() or ()) + self.everywhere
+        return self.local.get() + (self.inherited.get() or ()) + self.everywhere
 
     def get(self) -> list[Settings]:
         """All that hold here, the innermost first."""

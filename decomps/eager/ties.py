@@ -1,7 +1,8 @@
 """A tie at a clamp bound passes its upstream gradient if that is finite, and 0 if not.
 
 A clamp often guards the next op, as in `clamp(min=0).sqrt()`, whose slope on the bound is
-infinite. torch 2.14 drops every gradient at a tie, and programs count on that.
+infinite. torch 2.14 drops every gradient at a tie, and programs count on that. A bound that has
+a gradient may move with the input, and there a NaN has to stay.
 """
 
 import functools
@@ -12,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...refs.compat.nodes import Gradients, is_cheap_to_read
+from ...refs.compat.engine import on_fake_tensors
+from ...refs.compat.nodes import Gradients
+from ...refs.compat.tensors import is_cheap_to_read
 from ...refs.core import promotion
 from ..compat.autograd import keeps_graph, saves_through_hooks
-from ..compat.dispatcher import Kernel, on_fake_tensors
+from ..compat.dispatcher import Kernel
 from ..compat.graphs import in_backward_graph
 
 
@@ -24,7 +27,10 @@ def passing_finite_ties(clamp: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         result = clamp(*args, **kwargs)
         if result is not NotImplemented and result.grad_fn is not None:
-            result.grad_fn.register_prehook(_Guard([*args, *kwargs.values()], result.dtype))
+            input, *bounds = *args, *kwargs.values()
+            fixed = [x for x in bounds if x is not None and not getattr(x, "requires_grad", False)]
+            if fixed:
+                result.grad_fn.register_prehook(_Guard([input, *fixed], result.dtype))
         return result
 
     return kernel
@@ -54,5 +60,5 @@ class _Guard:
 
 def _ties(dtype: torch.dtype, input: Tensor, *bounds: Any) -> Tensor:
     x = input.to(dtype)
-    ties = (x == promotion.convert(b, dtype, dtype, x.device) for b in bounds if b is not None)
+    ties = (x == promotion.convert(b, dtype, dtype, x.device) for b in bounds)
     return functools.reduce(torch.bitwise_or, ties)

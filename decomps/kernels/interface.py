@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.core import Call, Op, elementwise, rowwise
+from ...refs.core import Call, Op, rowwise
 from ...refs.core.evaluators import Evaluator, current_evaluator
 from ...refs.core.outputs import strided_like
 from ...refs.core.promotion import FLOATS
@@ -182,13 +182,8 @@ def path_of(op: Op[...]) -> FastPath:
 def node_class(base: type[torch.autograd.Function], op: Op[...]) -> Any:
     """A class for each op names it in profiles, and tells strong zeros what it is."""
     mark = "rowwise" if path_of(op).is_rowwise else "elementwise"
+    mark = "selects" if op.signature.is_selection() else mark
     return type(op.name.title().replace("_", ""), (base,), {mark: True})
-
-
-def has_finite_slopes(op: Op[...], result: Result) -> bool:
-    return result.has_finite_slopes or (
-        isinstance(op.signature, elementwise) and op.signature.selects
-    )
 
 
 def with_tensors(args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:

@@ -20,6 +20,13 @@ _R = TypeVar("_R")
 class MissingTorchAPI(RuntimeError):
     """Not an AttributeError or ImportError, which callers take for an optional thing."""
 
+    @classmethod
+    def of(cls, name: str) -> "MissingTorchAPI":
+        return cls(
+            f"torch {torch.__version__} has no {name}, which this part of primrefs needs; "
+            "upgrade primrefs, or use a torch release that its README lists"
+        )
+
 
 def uses_private_api(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """`private_api()` around a plain function. Dynamo can trace it, and it costs one call."""
@@ -48,10 +55,7 @@ def private_api() -> Iterator[None]:
 def _raise_if_missing(error: AttributeError | ImportError) -> None:
     name = _wanted_name(error)
     if name.partition(".")[0] == "torch" and _asker(error).startswith("primrefs."):
-        raise MissingTorchAPI(
-            f"torch {torch.__version__} has no {name}, which this part of primrefs needs; "
-            "upgrade primrefs, or use a torch release that its README lists"
-        ).with_traceback(error.__traceback__) from None
+        raise MissingTorchAPI.of(name).with_traceback(error.__traceback__) from None
 
 
 def _wanted_name(error: AttributeError | ImportError) -> str:

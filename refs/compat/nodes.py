@@ -4,7 +4,6 @@ import contextlib
 import enum
 import functools
 import re
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,17 +21,38 @@ Gradients = Sequence[Tensor | None]
 
 
 class Kind(enum.Enum):
+    SUM = enum.auto()
+    """It passes each element on in its place, perhaps scaled by a number."""
+    MOVE = enum.auto()
+    """It moves elements about, and drops none."""
+    SELECTION = enum.auto()
     ELEMENTWISE = enum.auto()
     ROWWISE = enum.auto()
     PRODUCT = enum.auto()
     MATRIXWISE = enum.auto()
     """A factorization or the like, of each matrix in a batch."""
     IN_PLACE_ON_VIEW = enum.auto()
+    OTHER = enum.auto()
+    """Any other of aten's that can safely be run again."""
     CHECKPOINT = enum.auto()
     """A reentrant one. Its graph is built, and run, in the middle of the backward pass."""
     COMPILED = enum.auto()
-    UNREGISTERED = enum.auto()
-    """One of torch's that has no class of its own, such as TorchScript's."""
+    OPAQUE = enum.auto()
+    """A program's own `autograd.Function`, TorchScript's node, or the like."""
+    LEAF = enum.auto()
+
+
+class Growth(enum.Enum):
+    """How an op behaves towards its singular points."""
+
+    LINEAR = enum.auto()
+    ROOT = enum.auto()
+    """Its slope is infinite at a finite value."""
+    POWER = enum.auto()
+    EXPONENTIAL = enum.auto()
+    """It has a tail in which it is flatter than any power."""
+    OTHER = enum.auto()
+    """It may be as slow as a logarithm."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -40,14 +60,24 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.replace("_", "").split())
 
 
-# These pass the upstream gradient on, select from it or scale it by a constant.
-_NEVER_NAN = _names(
-    "add sub rsub where masked_fill clamp clamp_min clamp_max hardtanh relu threshold leaky_relu "
-    "hardshrink softshrink max min maximum minimum fmax fmin nan_to_num native_dropout"
+_SUMS = _names("add sub rsub neg alias clone to_copy expand conj conj_physical deg2rad rad2deg")
+_MOVES = _names(
+    "view unsafe_view reshape_alias t transpose permute squeeze unsqueeze flip roll rot90 repeat "
+    "cat stack split split_with_sizes unbind sum mean cumsum complex view_as_real view_as_complex "
+    "index_add scatter_add diag_embed sort"
+)
+_SELECTIONS = _names(
+    "where masked_fill masked_select masked_scatter select slice as_strided unfold diagonal trace "
+    "index index_select index_put index_put_impl index_fill index_copy gather take put scatter "
+    "select_scatter slice_scatter diagonal_scatter copy fill zero triu tril constant_pad_nd "
+    "embedding nll_loss nll_loss2d native_dropout nansum nan_to_num topk kthvalue median "
+    "nanmedian cummax cummin max_pool2d_with_indices relu threshold hardshrink softshrink "
+    "hardsigmoid clamp clamp_min clamp_max hardtanh max min maximum minimum fmax fmin floor ceil "
+    "round trunc sign"
 )
 _ALSO_ELEMENTWISE = _names(
     "hardswish log_sigmoid prelu_kernel polar mse_loss smooth_l1_loss huber_loss soft_margin_loss "
-    "binary_cross_entropy binary_cross_entropy_with_logits dot vdot"
+    "binary_cross_entropy binary_cross_entropy_with_logits dot vdot leaky_relu"
 )
 _ROW_OPS = _names(
     "softmax safe_softmax log_softmax logsumexp logcumsumexp amax amin aminmax norm "
@@ -61,9 +91,24 @@ _FACTORS = {
     "baddbmm": ("batch1", "batch2"),
     "addmv": ("mat", "vec"),
 }
-_SCALING = ("MulBackward0", "DivBackward0")
-_WRAPPED = (torch.float64, torch.int64)
-_PLAIN = (Tensor, torch.nn.Parameter)
+_EXPONENTIALS = _names(
+    "exp exp2 expm1 sigmoid tanh erf erfc softplus log_sigmoid elu celu silu gelu mish softmax "
+    "safe_softmax log_softmax logsumexp logaddexp logcumsumexp cross_entropy "
+    "binary_cross_entropy_with_logits"
+)
+_GROWTHS = {
+    **dict.fromkeys(_names("mul dot vdot leaky_relu"), Growth.LINEAR),
+    **dict.fromkeys(_names("sqrt acos asin acosh"), Growth.ROOT),
+    **dict.fromkeys(_names("div reciprocal rsqrt pow abs hypot atan atan2"), Growth.POWER),
+    **dict.fromkeys(_EXPONENTIALS, Growth.EXPONENTIAL),
+}
+# Their slopes are finite if the squares of what they save are.
+_SMOOTH = (_EXPONENTIALS | _FACTORS.keys()) | _names(
+    "mul dot vdot leaky_relu abs sin cos atan asinh lerp addcmul hardswish prelu_kernel mse_loss "
+    "smooth_l1_loss huber_loss var var_mean vector_norm"
+)
+_BOUNDS = ("min", "max", "min_val", "max_val", "threshold", "lambd")
+_NARROWER = {torch.double: torch.float, torch.long: torch.int, torch.cdouble: torch.cfloat}
 
 with_strong_zeros: weakref.WeakSet[type] = weakref.WeakSet()
 """The classes of compiled nodes whose backward graphs were traced with strong zeros."""
@@ -86,52 +131,118 @@ def _aten_names() -> dict[str, str]:
 
 
 def _is_pointwise(name: str) -> bool:
-    if name not in _aten_names():
-        return False
     packet = getattr(torch.ops.aten, _aten_names()[name])
     return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 
+@functools.lru_cache(maxsize=2048)
 def _op_of(node_class: type) -> str:
-    return node_class.__name__.partition("Backward")[0].lower()
+    """The base of a logarithm or an exponential makes no difference here."""
+    name = node_class.__name__.partition("Backward")[0].lower()
+    return name.removesuffix("2") if name.endswith("exp2") else name
 
 
 @functools.lru_cache(maxsize=2048)
 @uses_private_api
-def kind_of(node_class: type) -> Kind | None:
-    """None for a node that makes no NaN from a zero, or that strong zeros do not cover.
+def kind_of(node_class: type) -> Kind:
+    """An `autograd.Function` has a kind if it sets `selects`, `elementwise` or `rowwise` to True.
 
-    An `autograd.Function` joins with `elementwise = True`, or `rowwise = True` and `ctx.row_dims`.
+    The last needs `ctx.row_dims` too. Its backward is then run several times.
     """
     if issubclass(node_class, BackwardCFunction):
         function = node_class._forward_cls  # type: ignore[attr-defined]
-        if getattr(function, "elementwise", None) is True:
-            return Kind.ELEMENTWISE
-        if getattr(function, "rowwise", None) is True:
-            return Kind.ROWWISE
+        marks = dict(selects=Kind.SELECTION, elementwise=Kind.ELEMENTWISE, rowwise=Kind.ROWWISE)  # noqa: C408
+        for mark, kind in marks.items():
+            if getattr(function, mark, None) is True:
+                return kind
         if function is checkpoint.CheckpointFunction:
             return Kind.CHECKPOINT
-        return Kind.COMPILED if hasattr(function, "_aot_id") else None
-    special = {"CopySlices": Kind.IN_PLACE_ON_VIEW, "CppFunction": Kind.UNREGISTERED}
+        return Kind.COMPILED if hasattr(function, "_aot_id") else Kind.OPAQUE
+    special = {"CopySlices": Kind.IN_PLACE_ON_VIEW, "AccumulateGrad": Kind.LEAF}
+    special["Error"] = Kind.LEAF  # AOTAutograd gives it to a graph's inputs.
     if node_class.__name__ in special:
         return special[node_class.__name__]
     name = _op_of(node_class)
-    if name in _FACTORS:
-        return Kind.PRODUCT
-    if name in _ROW_OPS:
-        return Kind.ROWWISE
+    listed = {
+        Kind.SUM: _SUMS,
+        Kind.MOVE: _MOVES,
+        Kind.SELECTION: _SELECTIONS,
+        Kind.PRODUCT: _FACTORS.keys(),
+        Kind.ROWWISE: _ROW_OPS,
+        Kind.ELEMENTWISE: _ALSO_ELEMENTWISE,
+    }
+    for kind, names in listed.items():
+        if name in names or name == "copybackwards":
+            return kind
     if name.startswith("linalg"):
         return Kind.MATRIXWISE
-    saves = any(attribute.startswith("_saved_") for attribute in vars(node_class))
-    if saves and name not in _NEVER_NAN and (name in _ALSO_ELEMENTWISE or _is_pointwise(name)):
-        return Kind.ELEMENTWISE
-    return None
+    # A recurrent kernel's backward overwrites its workspace, and a double backward has no op.
+    if name not in _aten_names() or re.search("rnn|lstm|gru|foreach", name):
+        return Kind.OPAQUE
+    if node_class.__name__.count("Backward") > 1 and not _is_pointwise(name):
+        return Kind.OPAQUE
+    return Kind.ELEMENTWISE if _is_pointwise(name) else Kind.OTHER
 
 
-def may_wrap_elementwise(node: Node) -> bool:
-    """For an in-place op on a view. Up to torch 2.13 its node does not say which op it was."""
-    inner = getattr(node, "_wrapped_node", None)
-    return inner is None or kind_of(inner.__class__) is Kind.ELEMENTWISE
+def is_python(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def is_torchscript(node: Node) -> bool:
+    return "DifferentiableGraph" in node.name()
+
+
+def growth_of(name: str) -> Growth:
+    """For the name of an op, ours or aten's."""
+    name = name.replace("_", "")
+    return _GROWTHS.get(name.removesuffix("2") if name.endswith("exp2") else name, Growth.OTHER)
+
+
+def growth(node: Node) -> Growth:
+    if _op_of(node.__class__) == "pow" and not is_python(node):
+        exponent = None if hasattr(node, "_raw_saved_exponent") else node._saved_exponent
+        if not isinstance(exponent, (int, float)) or 0 < exponent < 1:
+            return Growth.ROOT
+    return growth_of(_op_of(node.__class__))
+
+
+def is_smooth(node: Node) -> bool:
+    """Whether its slopes are finite if the squares of what it has saved are."""
+    name = _op_of(node.__class__)
+    if node.__class__.__name__ == "PowBackward0":
+        return node._saved_exponent in (1, 2, 3)
+    return name in _SMOOTH
+
+
+def is_a(node: Node, *names: str) -> bool:
+    """Whether it is the node of one of these ops."""
+    return _op_of(node.__class__) in names
+
+
+def bounds(node: Node) -> list[tuple[Tensor, Any]]:
+    """The operand of aten's clamp or the like, with each of its bounds."""
+    if is_python(node) or not hasattr(node, "_raw_saved_self"):
+        return []
+    found = [x for name in _BOUNDS if (x := getattr(node, f"_saved_{name}", None)) is not None]
+    found += [-x for x in found if is_a(node, "softshrink")]
+    return [(node._saved_self, bound) for bound in found]
+
+
+def rivals(node: Node) -> Sequence[Tensor]:
+    """What a maximum, a minimum or a clamp chooses among, in the order of its edges."""
+    if not is_a(node, "maximum", "minimum", "fmax", "fmin", "clamp", "clampmin", "clampmax"):
+        return []
+    if is_python(node):
+        return node.saved_tensors  # type: ignore[no-any-return]
+    names = (
+        name for name in ("self", "other", "min", "max") if hasattr(node, f"_raw_saved_{name}")
+    )
+    return [getattr(node, f"_saved_{name}") for name in names]
+
+
+def operand(node: Node) -> Tensor:
+    x: Tensor = node._saved_self
+    return x
 
 
 def row_dims(node: Node, ndim: int) -> list[int]:
@@ -142,9 +253,48 @@ def row_dims(node: Node, ndim: int) -> list[int]:
 
 
 def factor(node: Node, right: bool) -> tuple[Tensor, complex]:
-    """A factor of a product, and the number that scales the other one's gradient."""
+    """A factor of a matrix product, and the number that scales the other one's gradient."""
     name = _FACTORS[_op_of(type(node))][right]
     return getattr(node, f"_saved_{name}"), getattr(node, "_saved_alpha", 1).conjugate()
+
+
+def _as_number(x: Tensor | None) -> Any:
+    """torch wraps a Python number in such a tensor, also while it traces. Any other stays."""
+    if x.__class__ is not Tensor or x.ndim or x.dtype not in _NARROWER:
+        return x
+    with torch._C._DisableTorchDispatch():
+        # Only a number gives way to a narrower tensor.
+        narrow = torch.empty((), dtype=_NARROWER[x.dtype], device="cpu")
+        return x.item() if torch.result_type(x, narrow) == narrow.dtype else x
+
+
+def constant_factor(node: Node, place: int, gradients: Gradients) -> Tensor | complex:
+    """What multiplies the operand at `place`, if that has no gradient, and otherwise 1."""
+    names = {"mul": ("other", "self"), "dot": ("tensor", "self"), "div": (None, "self")}
+    name = names.get(_op_of(node.__class__), (None, None))[place] if len(gradients) == 2 else None
+    if name is None or is_python(node) or gradients[1 - place] is not None:
+        return 1
+    return _as_number(getattr(node, f"_saved_{name}"))  # type: ignore[no-any-return]
+
+
+def scales_by_a_number(node: Node) -> bool:
+    """Whether it multiplies or divides by an ordinary number, and so is no more than a sum."""
+    name = node.__class__.__name__
+    if name in ("MulBackward1", "DivBackward1"):
+        factor = node._saved_other
+    elif name in ("MulBackward0", "DivBackward0") and node.next_functions[1][0] is None:
+        factor = _as_number(node._raw_saved_other.data)
+    else:
+        return False
+    return isinstance(factor, (int, float)) and 1e-4 < abs(factor) < 1e4  # As float16 holds.
+
+
+def upstream_of(node: Node, value: float) -> list[Tensor]:
+    """An upstream gradient for `node` that is `value` throughout."""
+    return [
+        torch.full((), value, dtype=like.dtype, device=like.device).expand(like.shape)
+        for like in node._input_metadata
+    ]
 
 
 @uses_private_api
@@ -155,10 +305,9 @@ def running_node() -> Node:
 
 def unsummed_gradients(node: Node, upstream: Gradients) -> Gradients:
     """Run `node` again. A hook sees its gradients only after the sum over broadcast dimensions."""
-    is_python = isinstance(node, BackwardCFunction)
-    found = node.apply(*upstream) if is_python else node(*upstream)
+    found = node.apply(*upstream) if is_python(node) else node(*upstream)
     found = found if isinstance(found, tuple) else (found,)
-    if not is_python:
+    if not is_python(node):
         return found
     # `apply` answers for every argument, and the graph has an edge for each tensor only.
     needed = (g for g, need in zip(found, node.needs_input_grad, strict=False) if need)
@@ -185,87 +334,5 @@ def run_on_view(node: Node, upstream: Gradients) -> tuple[Gradients | None, Tens
         try:
             return unsummed_gradients(node, upstream), mode.found
         except checkpoint.CheckpointError:
-            # Up to torch 2.13, `allow_second_run` cannot reach what this node has saved.
+            # Up to torch 2.13, what this node has saved is out of reach, and is freed once read.
             return None, mode.found
-
-
-class _KeptHandles(dict[Any, Any]):
-    def __setitem__(self, key: Any, handle: Any) -> None:
-        if handle is not None:
-            self.clear()
-            super().__setitem__(key, handle)
-
-
-@functools.lru_cache(maxsize=2048)
-def _saved_names(node_class: type) -> list[str]:
-    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
-
-
-def allow_second_run(node: Node) -> None:
-    """A checkpoint drops each tensor that it has recomputed as soon as that is read once."""
-    for name in _saved_names(node.__class__):
-        try:
-            found = getattr(node, name)
-        except RuntimeError:
-            return  # The graph has been freed, and the engine will say so.
-        for saved in found if found.__class__ is tuple else (found,):
-            if saved is not None and saved.unpack_hook is not None:
-                holder = saved.data
-                if isinstance(holder, checkpoint._Holder):
-                    holder.handles = _KeptHandles(holder.handles)
-
-
-def may_read_twice(node: Node) -> bool:
-    """Not behind a program's own saved-tensor hooks, which may free what they hand out."""
-    node = getattr(node, "_wrapped_node", node)
-    for name in _saved_names(node.__class__):
-        found = getattr(node, name)
-        for saved in found if found.__class__ is tuple else (found,):
-            hook = None if saved is None else saved.unpack_hook
-            if hook is not None and not str(getattr(hook, "__module__", "")).startswith("torch."):
-                return False
-    return True
-
-
-def scales_by_a_number(node: Node) -> bool:
-    """Whether it multiplies or divides by an ordinary number, and so can make no NaN."""
-    if node.__class__.__name__ not in _SCALING or node.next_functions[1][0] is not None:
-        return False
-    factor = node._raw_saved_other.data
-    # torch wraps a Python number in such a tensor, also while it traces.
-    if factor.__class__ is not Tensor or factor.ndim or factor.dtype not in _WRAPPED:
-        return False
-    with torch._C._DisableTorchDispatch():
-        return is_cheap_to_read(factor) and 1e-4 < abs(factor.item()) < 1e4  # As float16 holds.
-
-
-@uses_private_api
-def is_cheap_to_read(x: Tensor) -> bool:
-    """Whether Python may look at the values: no device would wait, and nothing traces or maps."""
-    functorch = torch._C._functorch
-    return (
-        x.__class__ in _PLAIN
-        and x.is_cpu
-        and not torch._C._len_torch_dispatch_stack()
-        and not functorch.is_functorch_wrapped_tensor(x)
-        and not functorch.is_legacy_batchedtensor(x)
-    )
-
-
-@uses_private_api
-def has_own_rules(x: Tensor) -> bool:
-    """Whether `x` is of a subclass, such as `MaskedTensor`, that need not know our primitives.
-
-    A subclass that compilers can flatten, such as `DTensor`, is made to run decomposed ops.
-    """
-    subclass = type(x)
-    if subclass.__torch_dispatch__ is Tensor.__torch_dispatch__:
-        return False
-    return not (
-        hasattr(subclass, "__tensor_flatten__") or subclass.__module__.startswith("torch._subclass")
-    )
-
-
-def under_compiled_autograd() -> bool:
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(module, "compiled_autograd_enabled", False))

@@ -22,6 +22,9 @@ class elementwise(Signature):
     selects: bool = False
     """The definition only picks among its operands, so half types need no float32."""
 
+    def is_selection(self) -> bool:
+        return self.selects
+
     def evaluate(self, call: Call, compute: Callable[[dict[str, Any]], Tensor]) -> Tensor:
         device, given = call.device(), call.arguments
         dtype = call.dtype if self.selects else promotion.widened(call.dtype)

@@ -41,7 +41,8 @@ class Evaluator:
             with prims.lowered(self.lowerings):
                 yield
         finally:
-            _thread.evaluator = outer
+            if _thread.evaluator is self:  # Not after `forget`.
+                _thread.evaluator = outer
 
 
 class _Thread(threading.local):
@@ -49,6 +50,12 @@ class _Thread(threading.local):
 
 
 _thread, _DEFINITIONS = _Thread(), Evaluator()
+
+
+def forget() -> None:
+    """Back to the plain definitions, after an interruption."""
+    _thread.evaluator = None
+    prims.forget()
 
 
 def current_evaluator() -> Evaluator:

@@ -1,6 +1,6 @@
 """The signature of a loss: several tensors, parameters and a reduction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -44,6 +44,11 @@ class loss(Signature):
     """From the arguments, by name, to each loss's share of a mean's divisor. None stands for 1."""
     strides_of: tuple[str, ...] = ()
     """The operands whose strides an unreduced result follows. With none it is contiguous."""
+    over_classes: bool = False
+    """Each loss is that of a row along dimension 1, or along 0 if there is no batch."""
+
+    def row_dims(self, arguments: Mapping[str, Any]) -> Sequence[int] | None:
+        return [min(arguments["input"].ndim - 1, 1)] if self.over_classes else None
 
     def parameters(self, own: list[Parameter]) -> list[Parameter]:
         by_name = {parameter.name: parameter for parameter in (*own, *_REDUCING)}

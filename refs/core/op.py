@@ -23,8 +23,11 @@ from typing import (
 import torch
 from torch import Tensor
 
+from ..compat.nodes import growth_of
 from ..compat.tracing import constant_when_compiled, whole_for_our_backends
 from ..semantics import STABLE, Semantics, require_semantics
+from ..zeros import calls, passes
+from ..zeros.marks import Mask
 from . import outputs
 from .arguments import as_operand, require_dtype, require_tensor
 from .call import Call
@@ -36,6 +39,7 @@ TensorOrNumber = Annotated[Tensor, Operand]
 """An operand that the caller may give as a number. The definition gets a tensor all the same."""
 
 _P = ParamSpec("_P")
+_Result = TypeVar("_Result", bound=Tensor | None)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Predicate = Callable[[Call], bool]
 
@@ -72,12 +76,24 @@ class Signature(ABC):
     conventions: Sequence[str] = ()
     """The fields of `Semantics` that can make the gradient another than torch's formula gives."""
 
+    steep: Callable[..., Mask] | None = None
+    """From the arguments, by name, to where the value is finite and its slope in `input` is not."""
+    drops: Callable[..., Mapping[str, Mask]] | None = None
+    """From the same to the elements of each operand that a constant, such as a weight, drops."""
+
     def __call__(self, definition: Callable[_P, Tensor]) -> "Op[_P]":
         return Op(self, definition)
 
     def parameters(self, own: list[Parameter]) -> list[Parameter]:
         """The public function's parameters, from the definition's."""
         return own
+
+    def row_dims(self, arguments: Mapping[str, Any]) -> Sequence[int] | None:
+        """Those whose elements it mixes, if any."""
+        return None
+
+    def is_selection(self) -> bool:
+        return False
 
     def admit(self, call: Call) -> None:  # noqa: B027
         """Check and normalize the arguments that are not operands."""
@@ -115,6 +131,7 @@ class Op(Generic[_P]):
         ]
 
         public = signature.parameters([p.replace(annotation=_public(p.annotation)) for p in own])
+        self.public_names = [p.name for p in public]
         self._defaults = {p.name: _IN_A_PART.get(p.name, p.default) for p in public}
         self.kernel = public_function(self.name, public, self._run, doc, has_out=True)
         """Takes the arguments of the aten op, and `semantics=`."""
@@ -172,10 +189,38 @@ class Op(Generic[_P]):
             return run_whole(name, [getattr(semantics, x) for x in _CONVENTIONS], **arguments)
         result = shortcut(self, call)
         if result is None:
-            result = signature.evaluate(call, lambda converted: self._compute(call, converted))
+            result = self.recorded(functools.partial(self._evaluate, call), call.arguments, True)
         if in_place:
             return outputs.write_in_place(name, result, input)
         return outputs.write_out(name, result, out, call.exact_out_dtype)
+
+    def _evaluate(self, call: Call, arguments: dict[str, Any]) -> Tensor:
+        call.arguments = arguments
+        return self.signature.evaluate(call, lambda converted: self._compute(call, converted))
+
+    def recorded(
+        self, compute: Callable[[dict[str, Any]], _Result], arguments: dict[str, Any], always: bool
+    ) -> _Result:
+        """`compute(arguments)`, of which the backward pass is told what it cannot see for itself.
+
+        A definition needs that `always`, and a single node only where it has an edge.
+        """
+        signature = self.signature
+        tracked = sum(isinstance(x, Tensor) and x.requires_grad for x in arguments.values())
+        selects = signature.is_selection()
+        if tracked < 1 + selects or not passes.wants_records():
+            return compute(arguments)
+        steep = signature.steep(**arguments) if signature.steep else False
+        unused = signature.drops(**arguments) if signature.drops else {}
+        if steep is not False:
+            passes.follow()
+        elif not always and all(mask is False for mask in unused.values()):
+            return compute(arguments)
+        record = calls.Record(
+            None if selects else growth_of(self.name), signature.row_dims(arguments)
+        )
+        result: _Result = calls.recorded(compute, arguments, record, steep, unused)
+        return result
 
     def _admit_operands(self, call: Call) -> None:
         # torch's autocast passes over a call that says where its result goes, or in what dtype.

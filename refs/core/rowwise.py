@@ -1,6 +1,6 @@
 """The signature of an op over dimensions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any
@@ -37,6 +37,10 @@ class rowwise(Signature):
 
     def parameters(self, own: list[Parameter]) -> list[Parameter]:
         return own + [_KEEPDIM] * self.reduces + [_DTYPE] * self.takes_dtype
+
+    def row_dims(self, arguments: Mapping[str, Any]) -> Sequence[int] | None:
+        dims: Sequence[int] = arguments["dim"] if self.reduces else [arguments["dim"]]
+        return dims
 
     def admit(self, call: Call) -> None:
         name, given = call.name, call.arguments

@@ -31,6 +31,8 @@ class _EditGradient(torch.autograd.Function):
     """
 
     generate_vmap_rule = True
+    selects = True
+    """So a mask's zero is still known for one on the other side."""
 
     @staticmethod
     def forward(x: Tensor, numbers: tuple[float | None, ...]) -> Tensor:

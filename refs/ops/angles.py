@@ -12,6 +12,7 @@ from .. import prims
 from ..core import elementwise, slope
 from ..prims import all_of, any_of, constant, floor, isinf, log, sqrt, where
 from .guarding import (
+    at_points,
     differentiated_as,
     has_branch_points,
     larger_size,
@@ -21,7 +22,7 @@ from .guarding import (
 )
 
 
-@unary(aten=("acos", "arccos"), autocasts=True)
+@unary(aten=("acos", "arccos"), steep=at_points(-1, 1), autocasts=True)
 def acos(input: Tensor) -> Tensor:
     """The inverse cosine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
     end = prims.abs(input) == 1
@@ -30,7 +31,7 @@ def acos(input: Tensor) -> Tensor:
     return where(end, where(input > 0, 0, constant(pi, x)), angle)
 
 
-@unary(aten=("asin", "arcsin"), autocasts=True)
+@unary(aten=("asin", "arcsin"), steep=at_points(-1, 1), autocasts=True)
 def asin(input: Tensor) -> Tensor:
     """The inverse sine. Its slope at -1 and 1 is infinite, so the gradient there is 0."""
     end = prims.abs(input) == 1
@@ -39,7 +40,7 @@ def asin(input: Tensor) -> Tensor:
     return where(end, floor(input) * (pi / 2), angle)
 
 
-@unary(aten=("acosh", "arccosh"))
+@unary(aten=("acosh", "arccosh"), steep=at_points(1))
 def acosh(input: Tensor) -> Tensor:
     """The inverse hyperbolic cosine. Its slope at 1 is infinite, so the gradient there is 0."""
     x = where(any_of(input == 1, input == inf), 2, input)

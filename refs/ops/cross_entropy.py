@@ -9,18 +9,21 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .. import prims
 from ..compat.dtensors import is_dtensor, picked_across_devices, replicated_beside
-from ..compat.nodes import is_cheap_to_read
+from ..compat.tensors import is_cheap_to_read
 from ..compat.tracing import is_transformed, known, require_all
 from ..core import Call, loss, quirk, variant
 from ..core.arguments import as_real_number, require_dtype
 from ..core.promotion import FLOATS, scalar_like
 from ..prims import all_of, any_of, where
+from ..zeros.marks import Mask, at, constant_zero, either
 from .losses import require_constant, surprise
 from .softmax import log_softmax
 
 
 @loss(
     order="input target weight size_average ignore_index reduce reduction label_smoothing",
+    over_classes=True,
+    drops=lambda **arguments: _uncounted_rows(**arguments),
     mean_over=lambda **arguments: _shares_of_the_mean(**arguments),
     conventions=("masked_row", "overflow", "zero_weight", "empty_mean"),
 )
@@ -48,6 +51,23 @@ def cross_entropy(
     own = surprise(share * (1 - label_smoothing), pick(log_p, label), zero_wins)
     spread = weighted(evenly(label_smoothing, input), weight, input)
     return by_row(own + where(counted, prims.sum(surprise(spread, log_p, zero_wins), [dim]), 0))
+
+
+def _uncounted_rows(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    **others: object,
+) -> dict[str, Mask]:
+    if target.is_floating_point() or target.ndim != input.ndim - 1:
+        return {}
+    rows, weightless = at(target, ignore_index), not label_smoothing and constant_zero(weight)
+    if isinstance(weightless, Tensor) and weightless.ndim == 1:
+        label = where(all_of(target >= 0, target < len(weightless)), target, 0)
+        rows = either(rows, weightless[label.long()])
+    return {"input": rows if isinstance(rows, bool) else rows.unsqueeze(class_dim(input))}
 
 
 def has_probabilities(call: Call) -> bool:

@@ -9,11 +9,16 @@ from torch import Tensor
 from .. import prims
 from ..core import Op, TensorOrNumber, elementwise, slope
 from ..prims import all_of, any_of, constant, frozen, log, log1p, where
+from ..zeros.marks import Mask, constant_zero
 from .guarding import larger, where_above
 from .overflow import magnified
 
 
-@elementwise(aten=("xlogy", "special_xlogy"), integers_to_float=True, inplace=True)
+def _drops(input: object, other: object) -> dict[str, Mask]:
+    return {"other": constant_zero(input)}
+
+
+@elementwise(aten=("xlogy", "special_xlogy"), drops=_drops, integers_to_float=True, inplace=True)
 def xlogy(input: TensorOrNumber, other: TensorOrNumber) -> Tensor:
     """`input * log(other)`, and 0 where `input` is 0 and `other` is not NaN.
 
@@ -22,7 +27,7 @@ def xlogy(input: TensorOrNumber, other: TensorOrNumber) -> Tensor:
     return _times_log(input, other, log, pole=0)
 
 
-@elementwise(aten="special_xlog1py", integers_to_float=True)
+@elementwise(aten="special_xlog1py", drops=_drops, integers_to_float=True)
 def xlog1py(input: TensorOrNumber, other: TensorOrNumber) -> Tensor:
     """`input * log1p(other)`, with the edges of `xlogy`."""
     return _times_log(input, other, _careful_log1p, pole=-1)

@@ -12,10 +12,16 @@ from ..compat.tracing import is_symbolic
 from ..core import Call, Op, elementwise, variant
 from ..core.promotion import COMPLEX, FLOATS, scalar_like
 from ..prims import any_of, floor, frozen, isinf, isnan, lowerable, where
+from ..zeros.marks import Mask, at
 
 unary = partial(
     elementwise, guards_kernel=True, dtypes=FLOATS + COMPLEX, integers_to_float=True, inplace=True
 )
+
+
+def at_points(*points: float) -> Callable[..., Mask]:
+    """For `steep=`."""
+    return lambda input, **others: at(input, *points)
 
 
 def step(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from ..core import Call, loss, quirk, variant
 from ..core.arguments import require_dtype
 from ..core.promotion import FLOATS, INTEGERS
 from ..prims import all_of, any_of, exp, frozen, isfinite, isinf, isnan, none_of, where
+from ..zeros.marks import constant_zero
 from .entropy import xlogy
 from .logistic import logsigmoid
 
@@ -18,6 +19,7 @@ from .logistic import logsigmoid
 @loss(
     order="input target size_average reduce reduction log_target",
     batchmean=True,
+    drops=lambda target, log_target=False, **_: {"input": not log_target and constant_zero(target)},
     strides_of=("target", "input"),
     conventions=("zero_weight", "empty_mean"),
 )
@@ -34,6 +36,7 @@ def kl_div(input: Tensor, target: Tensor, log_target: bool = False, *, call: Cal
 @loss(
     order="input target weight size_average reduce reduction pos_weight",
     strides_of=("target",),
+    drops=lambda weight=None, **_: dict.fromkeys(("input", "target"), constant_zero(weight)),
     conventions=("zero_weight", "empty_mean"),
 )
 def binary_cross_entropy_with_logits(

@@ -6,15 +6,35 @@ import torch
 from torch import Tensor
 
 from .. import prims
-from ..compat.tracing import require
+from ..compat.tracing import is_symbolic, require
 from ..core import Call, TensorOrNumber, elementwise, quirk, variant
-from ..core.promotion import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, require_fit
+from ..core.promotion import (
+    BOOL,
+    COMPLEX,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    Operand,
+    require_fit,
+    scalar_like,
+)
 from ..prims import all_of, any_of, exp, floor, isfinite, isinf, isnan, log, none_of, where
+from ..zeros.marks import Mask, at, both
 
 _DTYPES = BOOL + INTEGERS + FLOATS + COMPLEX
 
 
-@elementwise(aten="pow", dtypes=_DTYPES, inplace=True, autocasts=True)
+def _is_root_of_zero(input: Operand, exponent: Operand) -> Mask:
+    if not isinstance(input, Tensor):
+        return False
+    y = scalar_like(exponent, input) if is_symbolic(exponent) else exponent  # type: ignore[arg-type]
+    if not isinstance(y, Tensor):
+        return 0 < y.real < 1 and at(input, 0)
+    zero, y = at(input, 0), prims.real(y) if y.is_complex() else y
+    return zero is not False and both(zero, all_of(y > 0, y < 1))
+
+
+@elementwise(aten="pow", steep=_is_root_of_zero, dtypes=_DTYPES, inplace=True, autocasts=True)
 def pow(input: TensorOrNumber, exponent: TensorOrNumber, *, call: Call) -> Tensor:
     """`input ** exponent`, with the special values of C's `pow`. Integer powers are exact and wrap.
 

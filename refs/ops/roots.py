@@ -5,11 +5,11 @@ from torch import Tensor
 from .. import prims
 from ..core import Call, elementwise, variant
 from ..prims import all_of, any_of, floor, frozen, isfinite, isinf, isnan, where
-from .guarding import has_branch_points, larger_size, step, unary, unit_for
+from .guarding import at_points, has_branch_points, larger_size, step, unary, unit_for
 from .overflow import shows_overflow, with_nan_slope
 
 
-@unary(aten="sqrt", saves_result=True)
+@unary(aten="sqrt", steep=at_points(0), saves_result=True)
 def sqrt(input: Tensor) -> Tensor:
     """The square root. Its slope at 0 is infinite, so the gradient there is 0."""
     zero = input == 0

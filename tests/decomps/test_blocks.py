@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from primrefs import decomps, refs
-from primrefs.decomps.eager import blocks, passes
+from primrefs.decomps.eager import blocks
 
 
 def is_stable():
@@ -211,9 +211,6 @@ def test_backward_after_the_block_covers_what_was_made_in_it():
     assert q.grad[0].isnan()
     with decomps.suspended():
         assert torch.autograd.grad(inside, p)[0][0].isnan()
-    for _ in range(passes.ended_blocks.PATIENCE):
-        has_strong_zeros()
-    assert not passes.ended_blocks.spans
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

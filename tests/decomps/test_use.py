@@ -27,7 +27,7 @@ from edge_program import (
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import decomps, refs
-from primrefs.decomps.compat.dispatcher import ThreadState
+from primrefs.refs.compat.engine import ThreadState
 
 MIN_NORM = dataclasses.replace(refs.STABLE, clamp_tie="min_norm")
 

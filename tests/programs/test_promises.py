@@ -38,7 +38,6 @@ STRONG_ZEROS = {
     "rmse": (lambda x: F.mse_loss(x, x.detach()).sqrt(), [1, 2], [0, 0]),
     "product": (lambda w: (T([[nan, 1], [2, 3]]) @ w)[1], [1, 1], [2, 3]),
     "a real NaN": (lambda x: x * T([nan, 1]), [1, 1], [nan, 1]),
-    "a convention": (lambda p: (p.log() + T([0.9, 0.1]).log()).logsumexp(0), [0, 1], [0, 1]),
     "broadcast": (lambda w: (w * T([2, inf, 3]))[::2], [1], [5]),
     "in place": (in_place_on_a_view, [3, inf, 4], [4, 0, 3]),
     "logaddexp": (lambda x: torch.logaddexp(T([nan, 0]), x)[1], [0], [0.5]),
@@ -143,11 +142,11 @@ def test_through_inductor():
     ids=str,
 )
 def test_the_arguments_of_a_backend(settings, stable, strong):
-    function, point, _ = ROWS["entropy"]
+    function, point, _ = ROWS["log"]
     program = any_compiler(**settings)(lambda p: (function(p), (p - inf).softmax(0).detach()))
-    entropy, weights = program(p := leaf(point))
+    logarithm, weights = program(p := leaf(point))
     assert weights.isfinite().all() == stable
-    assert torch.autograd.grad(entropy.sum(), p)[0].isfinite().all() == strong
+    assert torch.autograd.grad(logarithm.sum(), p)[0].isfinite().all() == strong
 
 
 @pytest.mark.slow

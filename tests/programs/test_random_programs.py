@@ -1,149 +1,123 @@
-"""Seeded random programs of our ops, other pointwise ops and masks."""
+"""On random programs, no gradient is finite and wrong, none is harmed, and most are cured."""
 
 import collections
-import math
-import random
 
 import pytest
 import torch
-import torch.nn.functional as F
+from random_programs import draw, loss_of, rows_of, run, true_derivatives
 
 from primrefs import decomps
 
-inf = math.inf
-EDGES = [0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 0.5, 2.0, -2.0, 6.0, 100.0, -100.0]
-MASK = torch.tensor([[True, False, True], [False, False, False]])
 
-STEPS = {
-    **{
-        name: lambda a, b, name=name: getattr(torch, name)(a)
-        for name in (
-            *("sqrt", "acos", "asin", "acosh", "sigmoid", "relu", "square", "exp", "log", "log1p"),
-            *("expm1", "rsqrt", "reciprocal", "abs", "neg", "tanh", "sin", "atanh", "erfinv"),
-        )
-    },
-    **{
-        name: getattr(torch, name)
-        for name in (
-            *("add", "sub", "mul", "div", "pow", "maximum", "minimum", "hypot", "atan2", "xlogy"),
-            *("logaddexp", "logaddexp2", "clamp_min", "clamp_max"),
-        )
-    },
-    "xlog1py": torch.special.xlog1py,
-    "entr": lambda a, b: torch.special.entr(a),
-    "softplus": lambda a, b: F.softplus(a),
-    "logsigmoid": lambda a, b: F.logsigmoid(a),
-    "hardtanh": lambda a, b: F.hardtanh(a),
-    "clamp(0)": lambda a, b: a.clamp(min=0),
-    "clamp(1)": lambda a, b: a.clamp(min=1),
-    "clamp(-1, 1)": lambda a, b: a.clamp(-1, 1),
-    "clamp_(0, 1)": lambda a, b: a.clone().clamp_(0, 1),
-    "clamp(0).sqrt": lambda a, b: a.clamp(min=0).sqrt(),
-    "clamp(0).log": lambda a, b: a.clamp(min=0).log(),
-    "clamp(-1, 1).acos": lambda a, b: a.clamp(-1, 1).acos(),
-    "pow(0.5)": lambda a, b: a**0.5,
-    "pow(-1)": lambda a, b: a**-1,
-    "1 - x": lambda a, b: 1 - a,
-    "softmax": lambda a, b: a.softmax(1),
-    "log_softmax": lambda a, b: a.log_softmax(1),
-    "logcumsumexp": lambda a, b: a.logcumsumexp(1),
-    "logsumexp": lambda a, b: a.logsumexp(1, keepdim=True).expand(2, 3),
-    "norm": lambda a, b: a.norm(dim=1, keepdim=True).expand(2, 3),
-    "mul by a column": lambda a, b: a * b[:, :1],
-    "mse_loss": lambda a, b: F.mse_loss(a, b, reduction="none"),
-    "kl_div": lambda a, b: F.kl_div(a, b, reduction="none"),
-    "bce": lambda a, b: F.binary_cross_entropy_with_logits(a, b, reduction="none"),
-    "where": lambda a, b: torch.where(b > 0, a, b),
-    "mask with 0": lambda a, b: a.masked_fill(~MASK, 0),
-    "mask with -inf": lambda a, b: a.masked_fill(~MASK, -inf),
-    "keep finite": lambda a, b: torch.where(a.isfinite(), a, 0),
-    "nan_to_num": lambda a, b: a.nan_to_num(0, 0, 0),
-}
-
-
-def draw(seed, at_edges):
-    """The operands, and steps that each take the last value and any earlier one."""
-    rng = random.Random(seed)
-    values = [rng.choice(EDGES) if at_edges else rng.uniform(-1.5, 1.5) for _ in range(12)]
-    steps = [(rng.choice(list(STEPS)), rng.randrange(2 + i)) for i in range(rng.randint(2, 5))]
-    return values, [*steps, (rng.choice(["keep finite", "nan_to_num", "mask with 0", "neg"]), 0)]
-
-
-def run(operands, steps, dtype):
-    """The loss, its gradient, and every value on the way."""
-    x = torch.tensor(operands, dtype=dtype).view(2, 2, 3).requires_grad_()
-    values = list(x)
-    for name, other in steps:
-        values.append(STEPS[name](values[-1], values[other]))
-    loss = (values[-1] * torch.arange(1.0, 7).view(2, 3)).sum()
-    loss.backward()
-    return loss.detach(), x.grad, torch.stack(values).detach()
-
-
-def is_healthy(loss, gradient, values):
+def is_healthy(loss, gradient):
     return bool(loss.isfinite() and gradient.isfinite().all())
 
 
-def only_overflows(program, values, settings):
-    """The stated exception. At a subnormal, atan2's true slope is too large, and torch's is 0."""
+def is_a_stated_exception(program, settings):
+    names, values = dict(program[1]), torch.stack(rows_of(program[1], torch.tensor(program[0])))
+    if true_derivatives(*program, range(6)) == dict.fromkeys(range(6)):
+        return True  # It has no value there, and only torch's rounding gave it one.
+    if "logcumsumexp" in names:
+        # torch's own drops a NaN from upstream, and so gives a number that is finite and wrong.
+        with decomps.use(**settings | {"exclude": "logcumsumexp"}):
+            return is_healthy(*run(*program))
+    # At a subnormal, atan2's true slope is too large for the dtype, and torch's is 0.
     with decomps.use(**settings):
         is_healthy_with_room = is_healthy(*run(*program, torch.float64))
     has_subnormal = ((values != 0) & (values.abs() < torch.finfo().tiny)).any()
-    return is_healthy_with_room and has_subnormal and "atan2" in dict(program[1])
+    return is_healthy_with_room and has_subnormal and "atan2" in names
 
 
-def outcomes(seeds, **settings):
-    counts, harmed = collections.Counter(), []
-    for seed in seeds:
-        program = draw(seed, at_edges=True)
-        stock = run(*program, torch.float32)
-        if not stock[0].isfinite():
-            continue
-        with decomps.use(**settings):
-            ours = run(*program, torch.float32)
-        if not is_healthy(*stock):
-            counts["cured" if is_healthy(*ours) else "not cured"] += 1
-        elif is_healthy(*ours):
-            counts["healthy"] += 1
-        elif only_overflows(program, ours[2], settings):
-            counts["overflowed"] += 1
-        else:
-            harmed.append((seed, program[1]))
-    return counts, harmed
+def is_lost_to_underflow(program, loss):
+    """The stated limit: a number that has underflowed counts as 0. Here the loss shows it."""
+    operands, steps = program
+    narrow, wide = (
+        torch.stack(rows_of(steps, torch.tensor(operands, dtype=d)))
+        for d in (torch.float32, torch.float64)
+    )
+    return not loss.isfinite() and ((narrow == 0) & (wide != 0)).any()
+
+
+def verdict(program, stock, ours):
+    """For a program whose gradient torch fails."""
+    failed = [place for place, x in enumerate(stock[1]) if not x.isfinite()]
+    truths = true_derivatives(*program, failed)
+    for place, truth in truths.items():
+        found = ours[1][place]
+        if truth is not None and found.isfinite() and abs(found - truth) > abs(truth) / 100 + 1e-6:
+            return "underflowed" if is_lost_to_underflow(program, ours[0]) else "wrong"
+    if None in truths.values() or not stock[0].isfinite():
+        return "no derivative"
+    return "cured" if is_healthy(*ours) else "visible"
+
+
+def outcomes(programs, run_ours, settings):
+    found = collections.defaultdict(list)
+    for program in programs:
+        stock, ours = run(*program), run_ours(program)
+        if not stock[1].isfinite().all():
+            found[verdict(program, stock, ours)].append(program)
+        elif stock[0].isfinite():
+            is_fine = is_healthy(*ours) or is_a_stated_exception(program, settings)
+            found["healthy" if is_fine else "harmed"].append(program)
+    return found
+
+
+def under_use(programs, **settings):
+    return outcomes(programs, decomps.use(**settings)(lambda program: run(*program)), settings)
 
 
 SEEDS = [range(300), pytest.param(range(300, 3500), marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
-def test_none_is_harmed_and_most_are_cured(seeds):
-    counts, harmed = outcomes(seeds)
-    assert harmed == []
-    assert counts["healthy"] > len(seeds) / 5
-    assert counts["cured"] > 30 * counts["not cured"]
+def test_none_is_wrong_or_harmed_and_most_are_cured(seeds):
+    found = under_use(map(draw, seeds))
+    assert (found["wrong"], found["harmed"]) == ([], [])
+    assert len(found["underflowed"]) <= len(seeds) // 3000
+    assert len(found["healthy"]) > len(seeds) / 5
+    assert len(found["cured"]) > 0.7 * len(found["cured"] + found["visible"]) > len(seeds) / 20
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(200), pytest.param(range(200, 2000), marks=pytest.mark.slow)], ids=str
+)
+def test_none_is_wrong_where_few_zeros_are_a_masks(seeds):
+    found = under_use(draw(seed, hard=True) for seed in seeds)
+    assert (found["wrong"], found["harmed"]) == ([], [])
+    assert len(found["visible"]) > len(seeds) / 100
+
+
+@pytest.mark.slow
+def test_none_is_wrong_when_compiled():
+    """A compile takes long, so each program runs on many operands."""
+    backend = decomps.backend(lambda graph, inputs: graph, semantics="stable")
+    totals = collections.Counter()
+    for seed in range(50):
+        torch.compiler.reset()
+        steps = draw(seed, hard=True)[1]
+        compiled = torch.compile(loss_of, backend=backend, fullgraph=True)
+        programs = [(draw(40 * seed + k, hard=True)[0], steps) for k in range(40)]
+        found = outcomes(programs, lambda program, f=compiled: run(*program, loss_of=f), {})
+        assert (found["wrong"], found["harmed"]) == ([], [])
+        totals.update({name: len(programs) for name, programs in found.items()})
+    assert totals["cured"] > totals["visible"] > 20
 
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_clamp_alone_harms_none(seeds):
-    clamping = [s for s in seeds if any("clamp" in name for name, _ in draw(s, True)[1])]
-    counts, harmed = outcomes(clamping, ops=["clamp"])
-    assert harmed == []
-    assert counts["healthy"] > len(clamping) / 5
-
-
-def central_differences(operands, steps, step=1e-6):
-    def loss(position, shift):
-        moved = [x + shift * (i == position) for i, x in enumerate(operands)]
-        return run(moved, steps, torch.float64)[0]
-
-    return torch.stack([(loss(i, step) - loss(i, -step)) / (2 * step) for i in range(12)])
+    clamping = [p for p in map(draw, seeds) if any("clamp" in name for name, _ in p[1])]
+    healthy = [program for program in clamping if is_healthy(*run(*program))]
+    with decomps.use(ops=["clamp"]):
+        assert [program for program in healthy if not is_healthy(*run(*program))] == []
+    assert len(healthy) > len(clamping) / 5
 
 
 @pytest.mark.parametrize(
     "seeds", [range(150), pytest.param(range(150, 1000), marks=pytest.mark.slow)], ids=str
 )
 def test_away_from_edges_the_gradients_agree(seeds):
-    """With torch's. A step can make an edge of its own, and there the slope itself decides."""
+    """With torch's. A step can make an edge of its own, and there the true slope decides."""
     agreed = 0
     for seed in seeds:
         program = draw(seed, at_edges=False)
@@ -155,7 +129,6 @@ def test_away_from_edges_the_gradients_agree(seeds):
         if torch.allclose(ours[1], stock[1], rtol=1e-7, atol=1e-9):
             agreed += 1
             continue
-        with decomps.use():
-            slopes = central_differences(*program).view_as(ours[1])
-        assert torch.allclose(ours[1], slopes, rtol=1e-4, atol=1e-6), (seed, program[1])
+        slopes = list(true_derivatives(*program, range(6)).values())
+        assert ours[1].tolist() == pytest.approx(slopes, rel=1e-4, abs=1e-6), (seed, program[1])
     assert agreed > len(seeds) / 3

@@ -7,12 +7,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import gradients, inf, leaf, nan
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import gradients, inf, leaf, nan, off_cpu
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import refs
-from primrefs.refs.idioms import zeros
+from primrefs.refs.zeros import passes
 
 T = torch.tensor
 EDGES = [0.0, 1.0, -1.0, inf, -inf, nan, 1e38]
@@ -24,14 +23,6 @@ def strong(function, *operands):
 
 def entropy(p):
     return torch.where(p > 0, p * p.log(), 0)
-
-
-class NoReads(TorchDispatchMode):
-    """Under any mode the hooks take the branch for devices, and this one checks it."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert torch.Tag.data_dependent_output not in op.tags, op
-        return op(*args, **kwargs or {})
 
 
 def test_the_value_is_the_same_and_a_real_nan_stays():
@@ -152,7 +143,7 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, NoReads])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, off_cpu])
 def test_products_leave_out_the_unused_rows_of_a_factor(name, mode):
     def second_row(x, w):
         return PRODUCTS[name](x, w)[1].sin()
@@ -165,7 +156,7 @@ def test_products_leave_out_the_unused_rows_of_a_factor(name, mode):
     torch.testing.assert_close([g.tolist() for g in found], expected)
 
 
-def test_a_product_keeps_a_real_nan_and_a_large_one_is_mended_on_cpu_alone():
+def test_a_product_keeps_a_real_nan_on_any_device():
     data = torch.ones(8, 8)
     data[0, 0], w = nan, leaf([[1.0] * 8] * 8)
 
@@ -174,9 +165,8 @@ def test_a_product_keeps_a_real_nan_and_a_large_one_is_mended_on_cpu_alone():
 
     assert nans(lambda y: y[:, :3]).nonzero().tolist() == [[0, 0], [0, 1], [0, 2]]
     assert not nans(lambda y: y[1:]).any()
-    with NoReads():
-        off_cpu = nans(lambda y: y[1:])
-    assert off_cpu[0].all()
+    with off_cpu():
+        assert not nans(lambda y: y[1:]).any()
     assert math.isnan(strong(lambda w: torch.eye(1).to_sparse().mm(w) * nan, [[1.0]])[0][0][0])
 
 
@@ -235,14 +225,16 @@ def test_gradients_that_we_cannot_look_into_pass_untouched():
     assert strong(lambda x: x.to_sparse().square().to_dense(), [0.0, 2.0]) == [[0, 4]]
 
 
-def test_no_value_is_read_off_cpu():
+def test_off_cpu_a_pass_waits_once():
     def program(x, w):
         return entropy(x * w).sum() + (x.log() * w)[2] + divided_in_place(x, w) + x.norm(dim=0)
 
     operands = [0.0, 1.0, 4.0], [1.0]
-    with NoReads():
+    with off_cpu(), torch.profiler.profile() as run:
         leaves = [leaf(values) for values in operands]
         found = torch.autograd.grad(refs.strong_zeros(program(*leaves)), leaves)
+    reads = [event for event in run.events() if event.name == "aten::item"]
+    assert len([x for x in reads if not x.cpu_parent.name.startswith("aten::")]) <= 1
     assert [g.tolist() for g in found] == strong(program, *operands)
     assert all(g.isfinite().all() for g in found)
     x = torch.empty(3, device="meta", requires_grad=True)
@@ -328,27 +320,40 @@ def test_compiled_code_carries_it_or_says_why_not():
         torch.export.export(Model(), (leaf([0.0, 1.0]),))
 
 
-def test_only_nodes_that_can_make_a_nan_are_hooked():
-    def hooked(result):
-        return [n.name() for n, kind in zeros.walk([result.grad_fn]) if zeros.hook(n, kind)]
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, off_cpu])
+def test_a_healthy_graph_is_left_to_torch(monkeypatch, mode):
+    monkeypatch.setattr(passes, "Carrier", None)
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.GELU(), torch.nn.Softmax(1))
+    with mode():
+        y = net(torch.ones(2, 3))
+        refs.strong_zeros((y.log() / y.sqrt()).relu()[0].sum()).backward()
+    assert net[0].weight.grad.isfinite().all()
 
-    x = leaf([1.0])
-    assert hooked(torch.where(x > 0, 1 - x * 2, x / 3).relu().clamp(0, 1).sum()) == []
-    assert sorted(hooked(x * inf + x / 0)) == ["DivBackward0", "MulBackward0"]
+
+def in_place_product(data, x):
+    y = x.expand(2, 2).clone()
+    y[:].mul_(data)
+    return y
 
 
-@pytest.mark.parametrize("product", [torch.mul, torch.matmul])
+@pytest.mark.parametrize("product", [torch.mul, torch.matmul, in_place_product])
 def test_a_programs_own_saved_tensor_hooks_unpack_once(product):
     def gradient(hooks):
         x, data = torch.ones(2, requires_grad=True), torch.tensor([[1, 1], [torch.nan] * 2])
         with hooks:
             loss = product(data, x)[0].sum()
-        return torch.autograd.grad(refs.strong_zeros(loss), x)[0]
+        return torch.autograd.grad(refs.strong_zeros(loss), x)[0].tolist()
 
+    assert gradient(torch.autograd.graph.save_on_cpu()) == [1, 1]
     stack = []
-    assert (
-        gradient(torch.autograd.graph.saved_tensors_hooks(stack.append, lambda _: stack.pop()))
-        .isnan()
-        .all()
-    )
-    assert gradient(torch.autograd.graph.save_on_cpu()).tolist() == [1, 1]
+    popping = torch.autograd.graph.saved_tensors_hooks(stack.append, lambda _: stack.pop())
+    assert (gradient(popping), stack) == ([1, 1], [])
+
+
+def test_hooks_that_we_cannot_wrap_keep_their_nan_and_we_say_so():
+    x, stack = leaf([1.0, 1.0]), []
+    y = T([[1, 1], [nan, nan]]) @ x
+    y.grad_fn._raw_saved_self.register_hooks(stack.append, lambda _: stack.pop())
+    with pytest.warns(UserWarning, match="saved-tensor hooks hide") as caught:
+        refs.strong_zeros(y[0]).backward()
+    assert (x.grad.isnan().all(), len(caught)) == (True, 1)

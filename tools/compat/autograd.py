@@ -15,9 +15,9 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
 
-from ...decomps.compat.dispatcher import hide_from_dynamo
+from ...refs.compat.engine import hide_from_dynamo, under_compiled_autograd
 from ...refs.compat.missing_api import private_api, uses_private_api
-from ...refs.compat.nodes import Node, under_compiled_autograd
+from ...refs.compat.nodes import Node
 from .every_op import is_tracing, replaced
 
 TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...decomps.compat.dispatcher import hide_from_dynamo, on_fake_tensors, tracing_context
+from ...decomps.compat.dispatcher import tracing_context
+from ...refs.compat.engine import hide_from_dynamo, on_fake_tensors
 from ...refs.compat.missing_api import private_api, uses_private_api
 
 OpHook = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]

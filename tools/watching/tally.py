@@ -26,10 +26,11 @@ from ...opinfos.ops import SPECS
 from ...opinfos.oracles.pointwise import Pointwise
 from ...opinfos.oracles.rowwise import Rowwise
 from ...opinfos.spec import OpSpec
-from ...refs.compat.nodes import Node, is_cheap_to_read
+from ...refs.compat.nodes import Node
+from ...refs.compat.tensors import is_cheap_to_read
 from ...refs.core.evaluators import Evaluator
-from ...refs.idioms import repairs
 from ...refs.semantics import STABLE
+from ...refs.zeros import repairs
 from ..compat import autograd as internals
 from ..compat.every_op import READS_A_NUMBER, elements_of
 from . import blame, conditions

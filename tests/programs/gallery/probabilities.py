@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from .common import KEEP, LOGITS, PAIRS, at, inf, zero_at
+from .common import KEEP, LOGITS, PAIRS, at, inf
 
 
 @at(LOGITS)
@@ -87,12 +87,12 @@ def left_to_right_hmm(x):
     return hmm(x.masked_fill(~BANDED, -inf).softmax(1))
 
 
-@at([[0.6, 0.4, 0.0], [0.0, 0.7, 0.3], [0.0, 0.0, 1.0]], convention=zero_at(~BANDED))
+@at([[0.6, 0.4, 0.0], [0.0, 0.7, 0.3], [0.0, 0.0, 1.0]], limit="a zero from arithmetic")
 def hmm_from_probabilities(x):
     return hmm(x)
 
 
-@at([0.0, 1.0], convention=zero_at(0))
+@at([0.0, 1.0], limit="a zero from arithmetic")
 def mixture_with_a_weight_of_zero(x):
     density = x.new_tensor([0.9, 0.1])
     return lambda: (x.log() + density.log()).logsumexp(0), lambda: (x @ density).log()

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ....decomps.compat.dispatcher import ThreadState
+from ....refs.compat.engine import ThreadState
 from ....refs.compat.nodes import Gradients
 from ...compat import autograd, every_op
 from .. import blame

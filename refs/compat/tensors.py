@@ -1,0 +1,70 @@
+"""What may be done with a tensor, which only torch's private APIs tell."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .missing_api import uses_private_api
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_DTYPES = {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
+
+
+@uses_private_api
+def is_cheap_to_read(x: Tensor) -> bool:
+    """Whether Python may look at the values: no device would wait, and nothing traces or maps."""
+    functorch = torch._C._functorch
+    return (
+        x.__class__ in _PLAIN
+        and x.is_cpu
+        and not torch._C._len_torch_dispatch_stack()
+        and not functorch.is_functorch_wrapped_tensor(x)
+        and not functorch.is_legacy_batchedtensor(x)
+    )
+
+
+@uses_private_api
+def values_of(x: Tensor) -> Tensor | None:
+    """`x` from under any `torch.func` transforms, if its values can be read at all.
+
+    They cannot while a CUDA graph is recorded, and the processes of a `DTensor` would disagree.
+    """
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(x):
+        x = functorch.get_unwrapped(x)
+    if x.__class__ not in _PLAIN and x.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    is_recorded = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return None if is_recorded or x.is_meta or functorch.is_legacy_batchedtensor(x) else x
+
+
+@uses_private_api
+def has_own_rules(x: Tensor) -> bool:
+    """Whether `x` is of a subclass, such as `MaskedTensor`, that need not know our primitives.
+
+    A subclass that compilers can flatten, such as `DTensor`, is made to run decomposed ops.
+    """
+    subclass = type(x)
+    if subclass.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return not (
+        hasattr(subclass, "__tensor_flatten__") or subclass.__module__.startswith("torch._subclass")
+    )
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether it is a dense tensor of the usual floats, on which every primitive works."""
+    is_dense = x.layout is torch.strided and not x.is_nested
+    return is_dense and x.dtype in _DTYPES and not has_own_rules(x)
+
+
+@uses_private_api
+def largest_size(tensors: Sequence[Tensor]) -> Tensor:
+    """A bound on the size of their elements, or NaN, in a few kernels however many they are."""
+    norms = []
+    for dtype in {x.dtype for x in tensors}:
+        alike = [x for x in tensors if x.dtype is dtype]
+        wide = torch.float32 if dtype is torch.float16 else None
+        norms += torch._foreach_norm(alike, 2, dtype=wide)
+    return torch.stack(norms).amax()

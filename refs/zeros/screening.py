@@ -1,0 +1,104 @@
+"""The first look at a graph: whether any slope in it is infinite or NaN.
+
+It takes a few kernels for the whole graph, and one wait for each device.
+"""
+
+import collections
+import enum
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..compat import nodes, saved
+from ..compat.engine import beneath_transforms
+from ..compat.nodes import Growth, Kind, Node
+from ..compat.tensors import is_ordinary, largest_size, values_of
+from .marks import Mask, filled
+
+EXEMPT = "primrefs.keeps_zeros"
+
+ARITHMETIC = frozenset(
+    (Kind.ELEMENTWISE, Kind.ROWWISE, Kind.PRODUCT, Kind.MATRIXWISE, Kind.IN_PLACE_ON_VIEW)
+)
+
+
+class Verdict(enum.Enum):
+    SMOOTH = enum.auto()
+    SINGULAR = enum.auto()
+    UNSEEN = enum.auto()
+    """Some of the values are out of sight, as in a checkpoint, or do not exist yet."""
+
+
+def exempt(node: Node) -> None:
+    """Spare a node the look. The caller knows that it gives 0 for an upstream of 0."""
+    if node is not None:
+        node.metadata[EXEMPT] = True
+
+
+def may_hide_a_pole(node: Node) -> bool:
+    """Our own nodes may give 0 for an upstream of 0, whatever the slope."""
+    return nodes.is_python(node) and not (
+        nodes.is_smooth(node) or nodes.growth(node) is Growth.ROOT
+    )
+
+
+def screen(found: Iterable[tuple[Node, Kind]], steep: Sequence[Mask]) -> Verdict:
+    """`steep` marks the infinite slopes for which our ops give 0."""
+    if any(mask is True for mask in steep):
+        return Verdict.SINGULAR
+    witnesses, to_run = [], []
+    for node, kind in found:
+        if kind is Kind.CHECKPOINT:
+            return Verdict.UNSEEN
+        if kind not in ARITHMETIC or (EXEMPT in node.metadata and not may_hide_a_pole(node)):
+            continue
+        slots = saved.slots(node)
+        is_hidden = kind is Kind.IN_PLACE_ON_VIEW and saved.is_hidden(node)
+        if (is_hidden and saved.were_hooks_set) or any(x.unpack_hook is not None for x in slots):
+            return Verdict.UNSEEN
+        tensors = [x for slot in slots if (x := slot.data) is not None and _is_inexact(x)]
+        if not all(map(is_ordinary, tensors)):
+            continue
+        if not nodes.is_smooth(node):
+            to_run.append(node)
+        elif nodes.is_python(node):
+            # Ours take -inf in their stride, and masked programs are full of it.
+            witnesses += [x.detach().amax() for x in tensors if x.numel()]
+        else:
+            witnesses += tensors
+    with torch.no_grad():
+        for node in to_run:
+            upstream = nodes.upstream_of(node, float(nodes.is_python(node)))
+            slopes = nodes.unsummed_gradients(node, upstream)
+            witnesses += [x.sum() for x in slopes if x is not None and is_ordinary(x)]
+        witnesses += [filled(torch.zeros(()), mask.any(), math.inf) for mask in steep]  # type: ignore[union-attr]
+        return _verdict(witnesses)
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _verdict(witnesses: Iterable[Tensor]) -> Verdict:
+    on_devices: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
+    with beneath_transforms():
+        for witness in witnesses:
+            x = values_of(witness)
+            if x is None:
+                return Verdict.UNSEEN
+            x = x.abs() if x.is_complex() else x
+            if not x.is_cpu:
+                on_devices[x.device].append(x)
+            elif x.numel() and not _is_moderate(*x.aminmax()):
+                return Verdict.SINGULAR
+        for tensors in on_devices.values():
+            if not _is_moderate(largest_size(tensors)):
+                return Verdict.SINGULAR
+    return Verdict.SMOOTH
+
+
+def _is_moderate(*numbers: Tensor) -> bool:
+    """Their squares are finite in float32."""
+    return all(abs(x.item()) < 1e19 for x in numbers)
