@@ -136,7 +136,7 @@ def _is_pointwise(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=2048)
-def _op_of(node_class: type) -> str:
+def _op_of(node_class: Any) -> str:
     """The base of a logarithm or an exponential makes no difference here."""
     name = node_class.__name__.partition("Backward")[0].lower()
     return name.removesuffix("2") if name.endswith("exp2") else name

@@ -21,7 +21,8 @@ def _names(node_class: type) -> list[str]:
 
 def slots(node: Node) -> list[Any]:
     """Each has the `data` that was saved, and the `unpack_hook` that makes a tensor of it."""
-    node, found = getattr(node, "_wrapped_node", node), []
+    node = getattr(node, "_wrapped_node", node)
+    found: list[Any] = []
     for name in _names(node.__class__):
         try:
             slot = getattr(node, name)
@@ -87,7 +88,7 @@ def _unpack(unpack: Callable[[], Tensor]) -> Tensor:
 @uses_private_api
 def wrap_hooks() -> None:
     """From here on, a program's unpack hook runs once for a node, however often we run that."""
-    autograd = torch._C._autograd
+    autograd: Any = torch._C._autograd
     stock = autograd._push_saved_tensors_default_hooks
 
     def push(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:

@@ -33,7 +33,7 @@ def values_of(x: Tensor) -> Tensor | None:
     functorch = torch._C._functorch
     while functorch.is_functorch_wrapped_tensor(x):
         x = functorch.get_unwrapped(x)
-    if x.__class__ not in _PLAIN and x.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     is_recorded = x.is_cuda and torch.cuda.is_current_stream_capturing()
     return None if is_recorded or x.is_meta or functorch.is_legacy_batchedtensor(x) else x
@@ -62,7 +62,7 @@ def is_ordinary(x: Tensor) -> bool:
 @uses_private_api
 def largest_size(tensors: Sequence[Tensor]) -> Tensor:
     """A bound on the size of their elements, or NaN, in a few kernels however many they are."""
-    norms = []
+    norms: list[Tensor] = []
     for dtype in {x.dtype for x in tensors}:
         alike = [x for x in tensors if x.dtype is dtype]
         wide = torch.float32 if dtype is torch.float16 else None

@@ -302,7 +302,7 @@ def slope(
     """State an elementwise op's gradients for real floats, from the upstream and its arguments.
 
     `use()` pairs them with aten's value, and our backends with the definition's. A `value` takes
-    the place of both. If all operands are `ordinary`, torch's op is accurate, maybe only in float64.
+    the place of both. Where all operands are `ordinary`, torch's op is accurate in float64.
     """
 
     def attach(gradients: _Function) -> _Function:

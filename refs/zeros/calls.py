@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat.nodes import Growth
+from ..compat.nodes import Growth, Node
 from .marks import Mask, ties_among
 
 START, END = "primrefs.start", "primrefs.end"
@@ -54,7 +54,8 @@ def recorded(
         if alias.grad_fn is not None:
             alias.grad_fn.metadata[START] = Operand(call, *masks)
     result = compute(arguments)
-    if result is not None and result.grad_fn is not None:
+    node: Node = None if result is None else result.grad_fn
+    if result is not None and node is not None:
         call.output = result.output_nr
-        result.grad_fn.metadata.setdefault(END, []).append(call)
+        node.metadata.setdefault(END, []).append(call)
     return result
