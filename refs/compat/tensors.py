@@ -24,7 +24,6 @@ def is_cheap_to_read(x: Tensor) -> bool:
     )
 
 
-@uses_private_api
 def values_of(x: Tensor) -> Tensor | None:
     """`x` from under any `torch.func` transforms, if its values can be read at all.
 
@@ -56,7 +55,7 @@ def has_own_rules(x: Tensor) -> bool:
 def is_ordinary(x: Tensor) -> bool:
     """Whether it is a dense tensor of the usual floats, on which every primitive works."""
     is_dense = x.layout is torch.strided and not x.is_nested
-    return is_dense and x.dtype in _DTYPES and not has_own_rules(x)
+    return is_dense and x.dtype in _DTYPES and (x.__class__ in _PLAIN or not has_own_rules(x))
 
 
 @uses_private_api

@@ -19,6 +19,9 @@ from .marks import Mask, filled
 
 EXEMPT = "primrefs.keeps_zeros"
 
+_MODERATE = 1e19
+"""Its square is finite in float32."""
+
 ARITHMETIC = frozenset(
     (Kind.ELEMENTWISE, Kind.ROWWISE, Kind.PRODUCT, Kind.MATRIXWISE, Kind.IN_PLACE_ON_VIEW)
 )
@@ -88,17 +91,12 @@ def _verdict(witnesses: Iterable[Tensor]) -> Verdict:
             x = values_of(witness)
             if x is None:
                 return Verdict.UNSEEN
-            x = x.abs() if x.is_complex() else x
             if not x.is_cpu:
                 on_devices[x.device].append(x)
-            elif x.numel() and not _is_moderate(*x.aminmax()):
+                continue
+            # The sum is the cheapest pass, but float16 cannot hold it.
+            size = x.abs().amax() if x.dtype is torch.float16 and x.numel() else x
+            if not abs((size.sum() if size.ndim else size).item()) < _MODERATE:
                 return Verdict.SINGULAR
-        for tensors in on_devices.values():
-            if not _is_moderate(largest_size(tensors)):
-                return Verdict.SINGULAR
-    return Verdict.SMOOTH
-
-
-def _is_moderate(*numbers: Tensor) -> bool:
-    """Their squares are finite in float32."""
-    return all(abs(x.item()) < 1e19 for x in numbers)
+        is_smooth = all(largest_size(each).item() < _MODERATE for each in on_devices.values())
+    return Verdict.SMOOTH if is_smooth else Verdict.SINGULAR
