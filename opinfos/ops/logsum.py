@@ -39,7 +39,7 @@ def _exponential_tail(exact: Tensor, at: Situation) -> Tensor:
 
 def weight_scale(at: Situation) -> Scale:
     """Weights are exponentials of rounded gaps. A second derivative cancels where one is a half,
-    and in a row its rule for a zero upstream holds for finite elements alone."""
+    and may be NaN by an element of a row that has overflowed."""
     if at.quantity.kind != "second":
         return Scale(amplification=_exponential_tail(at.exact, at))
     overflows = at.direction is not None and at.operands[0] == inf
@@ -85,6 +85,7 @@ def _row_edges(spoilt_by_offset: Callable[[Tensor], Tensor]) -> list[Edge]:
             inf,
             lambda rows: nan_where(rows == inf),
             "The gradient of each +inf is NaN, as in torch, and the others' 0.",
+            second=0,
             cure=FIND_THE_OVERFLOW,
             harms=(0,),
         ),
@@ -257,7 +258,9 @@ def _pair(ref: Any, formula: Callable[[Any, Any], Any], *more: KnownDifference) 
         floats=_gaps,
         edges=[
             at([-inf], [-inf]).gives(-inf, 0, NAN_IN_TORCH, harms=(0, 1)),
-            at([inf], [inf]).gives(inf, nan, "torch agrees.", cure=FIND_THE_OVERFLOW, harms=(0, 1)),
+            at([inf], [inf]).gives(
+                inf, nan, "torch agrees.", second=0, cure=FIND_THE_OVERFLOW, harms=(0, 1)
+            ),
             where("one operand is infinite", any_infinite, [-inf, 1], [1, inf]).gives(
                 lambda a, b: torch.maximum(a, b) + 0.0,
                 (torch.gt, torch.lt),

@@ -182,9 +182,10 @@ _EDGES = [
         inf,
         lambda x, ord: nan_where(x.isinf()),
         "Their gradient is NaN, as in torch, and the others' 0.",
+        second=0,
     ),
     _infinite("finite, below 1 and not 0", lambda p: -inf < p < 1 and p != 0, [inf, 1], 0.5).gives(
-        inf, nan
+        inf, nan, second=0
     ),
     _infinite("infinite", math.isinf, [-inf, inf, 1], inf).gives(
         inf,

@@ -1,6 +1,7 @@
 """softmax and log_softmax."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from math import inf, nan
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from ... import refs
 from ..differences import known
 from ..edges import where
-from ..oracles import Case, Rowwise
+from ..oracles import Case, Rowwise, Scale, Situation
 from ..samples import Draws, Sample
 from ..spec import BadCall, OpSpec
 from .common import (
@@ -35,6 +36,11 @@ def _log_softmax(x: Any) -> Any:
     return x - np.log(np.exp(x).sum())
 
 
+def _scale(at: Situation) -> Scale:
+    overflowed = (at.operands[0] == inf).any(1, keepdim=True) & (at.quantity.kind == "second")
+    return replace(weight_scale(at), overflows=overflowed)
+
+
 def _with_dtype(draw: Draws) -> Iterator[Sample]:
     other = torch.float32 if draw.dtype == torch.float64 else torch.float64
     yield Sample("mixed dtypes", (draw.ordinary((4, 3)), -1, other))
@@ -52,13 +58,13 @@ def _spec(ref: Any, formula: Callable[[Any], Any], masked: float, says: str, *mo
     kernel = getattr(torch.ops.aten, f"_{ref.__name__}").default
     return spec(
         ref,
-        Rowwise(formula, scale=weight_scale, moderate_from=0),
+        Rowwise(formula, scale=_scale, moderate_from=0),
         ulp=(4, 6, 12),
         more=_with_dtype,
         kernel=lambda x, dim, dtype=None: (kernel, (x.to(dtype or x.dtype), dim, False)),
         edges=[
             MASKED_ROW.gives(masked, 0, "torch gives NaN.", convention="value", harms="value"),
-            ROW_HOLDS_INF.gives(nan, nan, "torch agrees.", cure=FIND_THE_OVERFLOW),
+            ROW_HOLDS_INF.gives(nan, nan, "torch agrees.", second=0, cure=FIND_THE_OVERFLOW),
             where("some elements are -inf", lambda x: (x == -inf).any(-1), [0, -inf], 0).gives(
                 note=says
             ),
