@@ -46,19 +46,28 @@ def is_small_and_ordinary(path: FastPath, args: Sequence[Any]) -> bool:
 
 def by_aten(path: FastPath, args: Sequence[Any], kernel: Callable[..., Tensor]) -> Tensor:
     """A small and ordinary call, by torch's own kernel and gradient."""
+    cast = _cast_for(path.op)
     if path.needs_float64:
-        args = [_cast(x, torch.float64) if isinstance(x, Tensor) else x for x in args]
+        args = [
+            cast(x, torch.float64) if isinstance(x, Tensor) and x.is_floating_point() else x
+            for x in args
+        ]
     result = kernel(*args)
     exempt(result.grad_fn)
-    result = _cast(result, torch.float32) if path.needs_float64 else result
+    result = cast(result, torch.float32) if path.needs_float64 else result
     # torch's formulas spread a sparse gradient over only the first element of each row.
     reduces = isinstance(path.op.signature, rowwise) and path.op.signature.reduces
     return taking_sparse_gradients(result) if reduces else result
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The backward of `to` refuses a sparse gradient, and that of a sum does not."""
-    return torch.full_like(x, -0.0, dtype=dtype).add_(x) if x.is_floating_point() else x
+@functools.cache
+def _cast_for(op: Op[...]) -> Callable[[Tensor, torch.dtype], Tensor]:
+    """The backward of `to` refuses a sparse gradient. So does a backward kernel of aten's."""
+    if not isinstance(op.signature, elementwise) or hasattr(
+        torch.ops.aten, f"{op.aten[0]}_backward"
+    ):
+        return lambda x, dtype: x.to(dtype=dtype)
+    return lambda x, dtype: torch.full_like(x, -0.0, dtype=dtype).add_(x)
 
 
 def attempt(op: Op[...], semantics: Semantics, args: Sequence[Any], kwargs: Any) -> Tensor | None:
