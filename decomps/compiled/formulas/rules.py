@@ -146,7 +146,8 @@ def _mul(at: Site, input: Operand, other: Operand) -> Value | None:
 
 def _masked(at: Site, mask: Value, x: Operand) -> Value:
     def is_dropped() -> Term:
-        return mask.term.equals(0)
+        # Inductor would compare a bool with 0 in 64 bits.
+        return mask.term.apply("logical_not") if mask.fake.dtype == torch.bool else mask.term.equals(0)
 
     def form() -> Scaled:
         kept = scaled.select(is_dropped(), at.form(0), at.form(x))
