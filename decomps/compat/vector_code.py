@@ -136,6 +136,20 @@ def _converted(kernel: Any, x: Any, dtype: Any, source: Any, *more: Any, **optio
     return _together(list(map(_NARROWED[width].format, parts[::2], parts[1::2])), dtype)
 
 
+@uses_private_api
+def _loaded(kernel: Any, *args: Any, **options: Any) -> Any:
+    """aten widens a bool mask lane by lane, through memory."""
+    line, width = _STOCK["_get_vec_load_line"](kernel, *args, **options), _width()
+    call = re.fullmatch(
+        r"(at::vec::VecMask<float,1>)::from\((.*), static_cast<int64_t>\((\d+)\)\)", line
+    )
+    if not (call and width == 32 * int(call[3])):
+        return line
+    flags = f"_mm_{'loadl_epi64' if width == 256 else 'loadu_si128'}((const __m128i*)({call[2]}))"
+    lanes = f"_mm{width}_cvtepi32_ps(_mm{width}_cvtepu8_epi32({flags})) != 0"
+    return f"{call[1]}({_together([lanes], torch.float32)})"
+
+
 def _sum_of_lanes(count: int, width: int) -> str:
     """aten adds the lanes of a float64 register through memory, with a stall for each."""
     registers = " + ".join(f"all[{i}]" for i in range(count))
@@ -170,6 +184,7 @@ def cheaper_vector_code() -> Iterator[None]:
     with (
         mock.patch.multiple(CppVecOverrides, **methods),
         mock.patch.object(CppVecKernel, "get_to_dtype_expr", _converted),
+        mock.patch.object(CppVecKernel, "_get_vec_load_line", _loaded),
         mock.patch.object(cpp, "reduction_combine", _combined),
     ):
         yield

@@ -53,6 +53,13 @@ def test_choices_and_conversions_are_eagers(dtype, width):
         assert_same(got, wanted)
 
 
+def test_a_bool_mask_is_loaded_in_one_step(width):
+    mask, x = torch.rand(71) < 0.5, torch.randn(71)
+    result, (code,) = run_and_get_code(compiled(lambda mask, x: x.where(mask, -x)), mask, x)
+    assert_same(result, x.where(mask, -x))
+    assert f"_mm{width}_cvtepu8_epi32" in code
+
+
 def test_a_float64_sum_takes_every_lane_once(width):
     powers = 2.0 ** torch.arange(50)
     total, (code,) = run_and_get_code(compiled(lambda x: x.double().sum()), powers)

@@ -147,7 +147,9 @@ def _mul(at: Site, input: Operand, other: Operand) -> Value | None:
 def _masked(at: Site, mask: Value, x: Operand) -> Value:
     def is_dropped() -> Term:
         # Inductor would compare a bool with 0 in 64 bits.
-        return mask.term.apply("logical_not") if mask.fake.dtype == torch.bool else mask.term.equals(0)
+        return (
+            mask.term.apply("logical_not") if mask.fake.dtype == torch.bool else mask.term.equals(0)
+        )
 
     def form() -> Scaled:
         kept = scaled.select(is_dropped(), at.form(0), at.form(x))
@@ -365,9 +367,6 @@ def _cast(at: Site, input: Value, *_: Any, **__: Any) -> Value:
     return at.value(input.traits & ~_RANGE if moved else input.traits, lambda: at.form(input))
 
 
-_FILLING = ("diag", "tril", "triu")
-
-
 @_rule(
     "view unsafe_view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze expand "
     "expand_as broadcast_to permute transpose t T mT movedim swapaxes select slice narrow getitem "
@@ -383,7 +382,8 @@ def _view(at: Site, input: Value, *rest: Any, **settings: Any) -> Value | None:
     def form() -> Scaled:
         x = at.form(input)
         # The zeros that these fill in must land in a factor.
-        return (Scaled(*x.parts()) if at.name in _FILLING else x).map(view)
+        fills = at.name in ("tril", "triu") or (at.name == "diag" and input.fake.ndim == 1)
+        return (Scaled(*x.parts()) if fills else x).map(view)
 
     if not isinstance(input, Value) or input.fake is None or input.fake.dtype != at.fake.dtype:
         return None

@@ -221,13 +221,18 @@ def select(condition: Term, a: Scaled, b: Scaled) -> Scaled:
 
 def reduced(x: Scaled, name: str, dims: list[int], keepdim: bool, may_be_empty: bool) -> Scaled:
     """`name` is aten's sum or mean."""
-    size = x.size()
+    # A logarithm of each weight would cost as much as the sum, so only the total has one taken.
+    size = (where(x.factor.equals(0), -inf, x.exponent) if x.factor else x.exponent).apply("detach")
     if may_be_empty:  # which `amax` refuses
         padding = [n for dim in reversed(range(size.fake.ndim)) for n in (0, int(dim in dims))]
         size = size.apply("constant_pad_nd", padding, -inf)
     shift = _shift_for(size.apply("amax", dims, True))
     factor = x.shifted(shift).apply(name, dims, keepdim)
-    return Scaled(factor, shift if keepdim else shift.apply("squeeze.dims", dims), Order.SETTLED)
+    shift = shift if keepdim else shift.apply("squeeze.dims", dims)
+    if x.factor:
+        rest = _shift_for(plain(factor).size(), 2 * _STEP)
+        factor, shift = plain(factor).shifted(rest), shift + rest
+    return Scaled(factor, shift, Order.SETTLED)
 
 
 def segment_sums(start: Scaled, dim: int, index: Term, x: Scaled) -> Scaled:
