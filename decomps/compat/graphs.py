@@ -105,6 +105,11 @@ def realized(x: Tensor) -> Tensor:
     return result
 
 
+def fake_of(node: Node) -> Any:
+    """Its result, as Dynamo or `torch.export` noted it."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
 @uses_private_api
 def plain_fake(x: Tensor) -> Tensor | None:
     """A fake tensor like `x`, outside any `torch.func` transform. None unless `x` is dense."""
@@ -119,7 +124,7 @@ def may_alias(node: Node, operand: Node) -> bool:
     """Whether the result of `node` may share memory with `operand`."""
 
     def storages(of: Node) -> set[int]:
-        fakes = tree_leaves(of.meta.get("example_value", of.meta.get("val")))
+        fakes = tree_leaves(fake_of(of))
         fakes = [torch.func.debug_unwrap(x) for x in fakes if isinstance(x, Tensor)]
         return {x.untyped_storage()._cdata for x in fakes if plain_fake(x) is not None}
 
@@ -127,7 +132,7 @@ def may_alias(node: Node, operand: Node) -> bool:
     is_view = isinstance(node.target, OpOverload) and any(
         x.alias_info for x in node.target._schema.returns
     )
-    is_item = node.target is operator.getitem and isinstance(operand.meta.get("val"), (list, tuple))
+    is_item = node.target is operator.getitem and isinstance(fake_of(operand), (list, tuple))
     return ((is_view or is_item) and operand is node.args[0]) or bool(
         storages(node) & storages(operand)
     )

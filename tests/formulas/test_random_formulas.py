@@ -4,6 +4,7 @@ Stock's own error is luck: it may be 0 where the formula cancels. So "a few ULP"
 running the formula in float64 with one float32 ULP of noise in each step, forward and backward.
 """
 
+import math
 import random
 
 import pytest
@@ -139,6 +140,8 @@ def judged(seed):
     slack = (torch.stack(trials) - exact).abs().amax(0) + EPS * exact.abs()
     # A row's gradients share their terms.
     slack[1:3] = slack[1:3].amax((0, 2), keepdim=True)
+    # A factor of up to exp(16) stays unshifted, so a gradient may underflow that much sooner.
+    slack[1:] += TINY * math.exp(16) / ULP
     stock, ours = (results(f, data, torch.float32) for f in (formula, graph))
     return tree, exact, stock, ours, ULP * slack + TINY
 

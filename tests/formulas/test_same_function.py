@@ -86,6 +86,14 @@ EDGES = {
     "negative sum": (lambda x: (exp(x) * -ZERO).sum().log(), [200, 0], nan),
     "huge logits": (lambda x: exp(x) / exp(x).sum(), [3e38, 3e38, -3e38], [0.5, 0.5, 0]),
     "mask times -inf": (lambda x: x + MASK.float() * -inf, [1, 2], [-inf, 2]),
+    "mask among factors": (lambda x: -MASK.float() * x.new_full((2,), 3) * x, [1, nan], [-3, 0]),
+    "mask by where": (lambda x: x * torch.where(MASK, 1.0, 0.0) / 2, [1, inf], [0.5, 0]),
+    "mask in place": (lambda x: x.sqrt().mul_(MASK[None][0].int()), [4, -1], [2, 0]),
+    "scatter of a part": (
+        lambda x: x.new_zeros(1).scatter_add(0, torch.tensor([0]), exp(x)).log(),
+        [200, 300],
+        [200],
+    ),
     "0-d": (lambda x: exp(x).sum().log(), 200, 200),
 }
 
@@ -189,6 +197,17 @@ def written_mask(x):
     return x * mask
 
 
+def reshaped_in_place(x):
+    w = exp(x).clone()
+    total = w.sum(-1).log()
+    w.unsqueeze_(0)
+    return (w / exp(x).sum(0).unsqueeze_(0))[0] + total[:, None]
+
+
+def cut_in_place(x):
+    return exp(x).clone().tril_().sum(1).log() + exp(x).sum(1).log()
+
+
 def hooked(x):
     w = exp(x)
     w.register_hook(lambda upstream: upstream * 3)
@@ -200,6 +219,7 @@ def hooked(x):
     [
         *(written_through_a_view, written_without_grad, written_with_a_view_alive),
         *(written_by_keyword, written_input, written_logarithm, written_mask, hooked),
+        *(reshaped_in_place, cut_in_place),
     ],
 )
 def test_side_effects_stay(function):

@@ -75,6 +75,12 @@ def clipped_share(x):
     return w / w.sum(1, keepdim=True).clamp(min=1e-8)
 
 
+def across_autocast(x):
+    w = exp(x)
+    with torch.autocast("cpu", enabled=False):
+        return w.to(x.dtype)[:, :2].sum(1).log()
+
+
 def chunks(x):
     first, second = exp(x).chunk(2, 1)
     return first / (first + second)
@@ -139,6 +145,7 @@ SPELLINGS = {
     "index_add": graph_attention,
     "scatter_add": scattered,
     "renormalized": lambda x: renormalized(torch.cat([x[:, :2] + 110, x[:, :2]], 1)),
+    "across autocast": across_autocast,
     "detach": lambda x: exp(x) / exp(x).sum(1, True).detach(),
     "cast": lambda x: exp(x).double().sum(1).log().to(x.dtype),
     "layout": lambda x: log(exp(x.T) + exp(x.T - 1)).T.view(-1),

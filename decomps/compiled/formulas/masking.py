@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .nodes import Term, aten, call_of, example, repeated, same_shape, term_of, where
+from .nodes import Term, call_of, example, has_tag, repeated, same_shape, term_of, where
 from .values import Site, Value
 
 _POLES = {"log": 0, "log2": 0, "log10": 0, "log1p": -1}
@@ -21,16 +21,12 @@ def _floats_of(node: Node) -> list[Node]:
 def _repeatable(at: Site, node: Node) -> str | None:
     """The name of the call, if at this site it would give the same again, at the site's size."""
     call, fake = call_of(node), example(node)
-    if (
-        not call
-        or call.writes
-        or at.epochs[node] != at.epochs[at.node]
-        or not isinstance(fake, Tensor)
-    ):
+    if not call or call.writes or not isinstance(fake, Tensor):
         return None
     operands = [example(x) for x in node.all_input_nodes]
     is_moved = any(x is None or getattr(x, "device", fake.device) != fake.device for x in operands)
-    return call.name if same_shape(fake.shape, at.fake.shape) and not is_moved else None
+    is_current = at.epochs[node] == at.epochs[at.node] and not is_moved
+    return call.name if is_current and same_shape(fake.shape, at.fake.shape) else None
 
 
 def finite(at: Site, idle: Term, node: Node, depth: int = 8) -> Term:
@@ -48,19 +44,15 @@ def finite(at: Site, idle: Term, node: Node, depth: int = 8) -> Term:
     return where(idle & result.equals(-inf), 0, result)
 
 
-def _is_pointwise(name: str | None) -> bool:
-    packet = getattr(aten, name, None) if name else None
-    overloads = [getattr(packet, x) for x in packet.overloads()] if packet else []
-    return name in _LINEAR or any(torch.Tag.pointwise in op.tags for op in overloads)
-
-
 def without(at: Site, dropped: Term, x: Value) -> Term:
     """`x`, with the pointwise steps that only it needs run on ones where it is `dropped`."""
     steps: list[Node] = []
     pending = {x.node}
     while pending:
         pending.remove(node := max(pending))
-        if _is_pointwise(_repeatable(at, node)) and (not steps or set(node.users) <= set(steps)):
+        name = _repeatable(at, node)
+        is_pointwise = name and (name in _LINEAR or has_tag(name, torch.Tag.pointwise))
+        if is_pointwise and (not steps or set(node.users) <= set(steps)):
             steps.append(node)
             pending.update(_floats_of(node))
     done: dict[Node, Term] = {}

@@ -9,20 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....refs.compat.tracing import known
-from ...compat.graphs import faking, plain_fake
+from ...compat.graphs import fake_of, faking, plain_fake
 
 aten = torch.ops.aten
 
 _MODULES = {"_operator", "torch", "torch.functional", "torch.nn.functional", "torch._tensor"}
-_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg"}
+_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg", "math"}
 _NAMES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"}
 _NAMES |= {"subtract": "sub", "negative": "neg", "expit": "sigmoid", "clip": "clamp"}
 _NAMES |= {"logsigmoid": "log_sigmoid", "concat": "cat", "concatenate": "cat"}
+_RESHAPED = "primrefs.reshaped"
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _ASSIGNMENTS = {f"i{name}" for name in vars(operator)} & set(vars(operator)) | {"setitem"}
 
@@ -64,8 +65,25 @@ def call_of(node: Node) -> Call | None:
 
 def example(node: Node) -> Any:
     """The fake result of `node`, with None for a tensor that is not dense and plain."""
-    found = node.meta.get("example_value", node.meta.get("val"))
-    return tree_map_only(Tensor, plain_fake, found)
+    return None if node.meta.get(_RESHAPED) else tree_map_only(Tensor, plain_fake, fake_of(node))
+
+
+def forget_reshaped(graph: Graph) -> None:
+    """An op such as `unsqueeze_` has also changed Dynamo's fake for the tensor as it was before."""
+    reshaping = [
+        x
+        for x in graph.nodes
+        if (call := call_of(x)) and call.writes and has_tag(call.name + "_", torch.Tag.inplace_view)
+    ]
+    changed = {id(x.meta["example_value"]) for x in reshaping if "example_value" in x.meta}
+    for node in graph.nodes if changed else ():
+        node.meta[_RESHAPED] = id(node.meta.get("example_value")) in changed
+
+
+def has_tag(name: str, tag: torch.Tag) -> bool:
+    packet = getattr(aten, name, None)
+    is_op = isinstance(packet, OpOverloadPacket)
+    return is_op and any(tag in getattr(packet, x).tags for x in packet.overloads())
 
 
 def tensor_of(node: Node) -> Tensor | None:

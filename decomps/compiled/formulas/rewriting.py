@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections import defaultdict
+from math import inf
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from ...compat.graphs import may_alias
-from .nodes import Call, Term, aten, call_of, example, same_shape, tensor_of
+from .nodes import Call, Term, aten, call_of, example, forget_reshaped, same_shape, tensor_of
 from .rules import RULES
 from .values import RANGE, Is, Site, Value
 
 _log = logging.getLogger("primrefs.formulas")
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _GRADIENT_READERS = {"grad", "backward", "register_hook", "retain_grad"}
 _NUMBERS = {"ones": 1, "ones_like": 1, "new_ones": 1, "zeros": 0, "zeros_like": 0, "new_zeros": 0}
 _NUMBER_PLACES = {"tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
@@ -86,6 +87,7 @@ class _Walk:
 
     def run(self) -> bool:
         """Whether it changed the graph."""
+        forget_reshaped(self.graph)
         before = {node: (node.args, node.kwargs) for node in self.graph.nodes}
         idle = {node for node in before if not node.users}
         for node in before:
@@ -130,7 +132,10 @@ class _Walk:
             self.rewritten.add(node)
         elif node.op.startswith("call") and (call is None or call.writes):
             self.epoch += 1
-            self.mode += call is None and tensor_of(node) is None
+            if _name(node) == "_set_grad_enabled":
+                self.mode ^= 1
+            elif call is None and tensor_of(node) is None and "autocast" not in _name(node):
+                self.mode += 2
             written = inputs if call is None or "out" in call.kwargs else tree_leaves(call.args[:1])
             for x in () if node in self.private else written:
                 for alias in self.aliases[self.bases[x]] if isinstance(x, Node) else ():
@@ -143,6 +148,7 @@ class _Walk:
         base = self.bases[target]
         return (
             call_of(base) is not None
+            and base.target is not getattr
             and self.modes[base] == self.mode
             and all(self.epochs[x] >= 0 for x in self.aliases[base])
             and not any(u > node for x in self.aliases[base] if x is not target for u in x.users)
@@ -154,29 +160,22 @@ class _Walk:
 
     def _by_rule(self, node: Node, call: Call) -> Value | None:
         fakes = tree_leaves([example(x) for x in (node, *node.all_input_nodes)])
-        tensors = [x for x in fakes if isinstance(x, torch.Tensor)]
+        dtypes = {x.dtype for x in fakes if isinstance(x, torch.Tensor)} - _FLOATS
         result = tensor_of(node)
         if result is None or result.dtype == torch.bool or any(x is None for x in fakes):
             return None
-        if any(
-            x.is_complex() or (x.is_floating_point() and x.dtype not in _FLOATS) for x in tensors
-        ):
+        if any(dtype.is_complex or dtype.is_floating_point for dtype in dtypes):
             return None
         if call.name in _NUMBERS | _NUMBER_PLACES and not call.kwargs.get("requires_grad"):
             place = _NUMBER_PLACES.get(call.name, 0)
             number = _NUMBERS.get(call.name, next(iter(call.args[place:]), None))
-            return Value(node, Is(0), number=number if isinstance(number, (int, float)) else None)
+            return Value(node, Is(0), number=number if number in (0, 1, -inf) else None)
         if call.name not in RULES:
             return None
 
         inputs = [self.values[x] for x in node.all_input_nodes]
-        site = Site(
-            node,
-            call.name,
-            [x for x in inputs if Is.EXPONENTIAL in x.traits],
-            self.mode,
-            self.epochs,
-        )
+        exponentials = [x for x in inputs if Is.EXPONENTIAL in x.traits]
+        site = Site(node, call, exponentials, self.mode, self.epochs)
         # A constant tensor counts as its number, unless the result owes its shape to it.
         varying = [x.fake for x in inputs if x.number is None and x.fake is not None]
         takes_numbers = call.name in ("add", "sub", "mul", "div", "where") and any(
@@ -206,15 +205,15 @@ def _name(node: Node) -> str:
 def _become(node: Node, result: Term) -> None:
     """Make `node` a copy of `result`. It keeps its name, users, dtype and layout."""
     old = example(node)
-    result, order = result.to(old.dtype), [*old.dim_order()]
+    order, copying = (
+        [*old.dim_order()],
+        {"dtype": old.dtype, "memory_format": torch.contiguous_format},
+    )
     node.op = "call_function"
     if order == sorted(order):
-        node.target, node.args = aten.clone.default, (result.node,)
-        node.kwargs = {"memory_format": torch.contiguous_format}
+        node.target, node.args, node.kwargs = aten._to_copy.default, (result.node,), copying
     else:
-        result = result.apply("permute", order).apply(
-            "clone", memory_format=torch.contiguous_format
-        )
+        result = result.apply("permute", order).apply("_to_copy", **copying)
         node.target, node.kwargs = aten.permute.default, {}
         node.args = (result.node, [order.index(dim) for dim in range(len(order))])
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from math import inf
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -11,7 +11,7 @@ from ....refs.compat.tracing import is_symbolic, known
 from . import masking, scaled
 from .nodes import Term, aten, emit, repeated, same_shape, where
 from .scaled import Scaled
-from .values import Is, Operand, Site, Value, is_tensor, traits_of
+from .values import MASKS, Is, Operand, Site, Value, is_tensor, traits_of
 
 RULES: dict[str, Callable[..., Value | None]] = {}
 
@@ -33,7 +33,7 @@ def _mixed(*operands: Operand) -> Is:
     return traits | Is.WEIGHTED if any(map(_is_ordinary, operands)) else traits
 
 
-def _is_ordinary(x: Operand) -> bool:
+def _is_ordinary(x: Operand) -> TypeGuard[Value]:
     return is_tensor(x) and Is.EXPONENTIAL not in traits_of(x)
 
 
@@ -62,7 +62,7 @@ def _sigmoid(at: Site, input: Value) -> Value:
 @_rule("softmax softmin")
 def _softmax(at: Site, input: Value, dim: int | None = None, *_: Any, **__: Any) -> Value | None:
     def form() -> Scaled:
-        logits = -at.tensor(input) if at.name == "softmin" else at.tensor(input)
+        logits = -at.tensor(input) if at.call.name == "softmin" else at.tensor(input)
         # With no dim, torch.nn.functional still takes this one.
         along = int(at.fake.ndim not in (0, 1, 3)) if dim is None else dim
         return Scaled(None, logits.apply("log_softmax.int", along))
@@ -74,8 +74,12 @@ def _softmax(at: Site, input: Value, dim: int | None = None, *_: Any, **__: Any)
 def _log(at: Site, input: Value) -> Value:
     def log() -> Term:
         x = at.form(input)
-        result = (scaled.add(at.form(1), x) if at.name == "log1p" else x).log()
-        return result / math.log(int(at.name[3:])) if at.name in ("log2", "log10") else result
+        result = (scaled.add(at.form(1), x) if at.call.name == "log1p" else x).log()
+        return (
+            result / math.log(int(at.call.name[3:]))
+            if at.call.name in ("log2", "log10")
+            else result
+        )
 
     return at.value(Is.LOGARITHM, rewrite=log if Is.EXPONENTIAL in input.traits else None)
 
@@ -90,18 +94,19 @@ def _stable_log(at: Site, *_: Any, **__: Any) -> Value:
 
 @_rule("neg")
 def _neg(at: Site, input: Value) -> Value:
-    return at.value(_mixed(input) | input.traits & Is.SCALED_MASK, lambda: -at.form(input))
+    traits = Is.SCALED_MASK if input.traits & MASKS else _mixed(input)
+    return at.value(traits, lambda: -at.form(input))
 
 
 @_rule("add sub rsub")
 def _add(at: Site, input: Operand, other: Operand, alpha: Operand = 1) -> Value:
-    input, other = (other, input) if at.name == "rsub" else (input, other)
-    if at.name != "add" and (input, alpha) == (1, 1) and Is.MASK in traits_of(other):
+    input, other = (other, input) if at.call.name == "rsub" else (input, other)
+    if at.call.name != "add" and (input, alpha) == (1, 1) and Is.MASK in traits_of(other):
         return at.value(Is.MASK)
 
     def form() -> Scaled:
         second = at.form(other) if alpha == 1 else at.form(other).times(at.tensor(alpha))
-        return scaled.add(at.form(input), second if at.name == "add" else -second)
+        return scaled.add(at.form(input), second if at.call.name == "add" else -second)
 
     traits = _mixed(input, other)
     # Beside an ordinary tensor, a probability has no range to lose. So a network's gates end here.
@@ -112,24 +117,22 @@ def _add(at: Site, input: Operand, other: Operand, alpha: Operand = 1) -> Value:
 @_rule("mul")
 def _mul(at: Site, input: Operand, other: Operand) -> Value | None:
     pairs = [(input, other), (other, input)]
-    masks = Is.MASK | Is.SCALED_MASK
     for a, b in pairs:
         if isinstance(a, Value) and b == 1:
             return _cast(at, a)
-        if traits_of(a) & masks and not (is_tensor(b) or b in (inf, -inf)):
+        if traits_of(a) & MASKS and not (is_tensor(b) or b in (inf, -inf)):
             return at.value(Is.SCALED_MASK)
-        if traits_of(a) & masks and traits_of(b) & masks:
+        if traits_of(a) & MASKS and traits_of(b) & MASKS:
             return at.value(Is.MASK if Is.MASK in traits_of(a) & traits_of(b) else Is.SCALED_MASK)
     for a, b in pairs:
-        if isinstance(a, Value) and a.traits & masks:
-            return _masked(at, a, b)
+        if isinstance(a, Value) and a.traits & MASKS:
+            return _masked(at, a, a, b)
     for a, b in pairs:
-        if (
-            isinstance(b, Value)
-            and is_tensor(a)
-            and b.traits & (Is.LOGARITHM | _RANGE) == Is.LOGARITHM
-        ):
+        if is_tensor(a) and _is_ordinary(b) and Is.LOGARITHM in b.traits:
             return _weighted_log(at, a, b)
+        # In `mask * weights * loss`, the mask still selects.
+        if is_tensor(a) and a.mask and _is_ordinary(b) and at.epochs[a.node] == at.epochs[at.node]:
+            return _masked(at, a.mask, a, b)
 
     if input is other:
         return _pow(at, input, 2)
@@ -144,43 +147,44 @@ def _mul(at: Site, input: Operand, other: Operand) -> Value | None:
     return at.value(traits, lambda: scaled.product(at.form(input), at.form(other)), is_unsafe)
 
 
-def _masked(at: Site, mask: Value, x: Operand) -> Value:
+def _masked(at: Site, mask: Value, weight: Value, x: Operand) -> Value:
+    """`weight * x`, where the weight is 0 wherever the mask is."""
+
     def is_dropped() -> Term:
         # Inductor would compare a bool with 0 in 64 bits.
-        return (
-            mask.term.apply("logical_not") if mask.fake.dtype == torch.bool else mask.term.equals(0)
-        )
+        is_bool = mask.fake.dtype == torch.bool
+        return mask.term.apply("logical_not") if is_bool else mask.term.equals(0)
 
     def form() -> Scaled:
         kept = scaled.select(is_dropped(), at.form(0), at.form(x))
-        return kept if Is.MASK in mask.traits else kept.times(at.tensor(mask))
+        return kept if Is.MASK in weight.traits else kept.times(at.tensor(weight))
 
     def selection() -> Term:
         dropped = is_dropped()
         kept = where(dropped, 0, masking.without(at, dropped, x) if is_tensor(x) else at.tensor(x))
-        return kept if Is.MASK in mask.traits else kept * at.tensor(mask)
+        return kept if Is.MASK in weight.traits else kept * at.tensor(weight)
 
-    traits = traits_of(x) & (_RANGE | Is.LOGARITHM) | (Is.LOGARITHM if x == -inf else Is(0))
-    return at.value(traits, form, rewrite=selection)
+    traits = Is.LOGARITHM if x == -inf else traits_of(x) & (_RANGE | Is.LOGARITHM)
+    value = at.value(traits, form, rewrite=selection)
+    value.mask = None if traits else mask
+    return value
 
 
-def _weighted_log(at: Site, weight: Any, log: Value) -> Value:
+def _weighted_log(at: Site, weight: Value, log: Value) -> Value:
     def spared() -> Term:
         return masking.finite(at, at.tensor(weight).equals(0), log.node).to(at.dtype)
 
-    traits = _mixed(weight, log)
-    return at.value(
-        traits,
-        lambda: at.form(weight).times(spared()),
-        rewrite=lambda: at.tensor(weight) * spared(),
-    )
+    def form() -> Scaled:
+        return at.form(weight).times(spared())
+
+    return at.value(_mixed(weight, log), form, rewrite=lambda: at.tensor(weight) * spared())
 
 
 @_rule("div")
 def _div(at: Site, input: Operand, other: Operand, rounding_mode: Any = None) -> Value | None:
     if rounding_mode is not None:
         return None
-    if traits_of(input) & (Is.MASK | Is.SCALED_MASK) and Is.EXPONENTIAL not in traits_of(other):
+    if traits_of(input) & MASKS and Is.EXPONENTIAL not in traits_of(other):
         return at.value(Is.SCALED_MASK)
     traits = _mixed(input, other) & _RANGE
     if Is.EXPONENTIAL not in traits_of(other):
@@ -189,13 +193,11 @@ def _div(at: Site, input: Operand, other: Operand, rounding_mode: Any = None) ->
     is_share = Is.EXPONENTIAL in traits_of(input)
 
     def form() -> Scaled:
-        return scaled.quotient(
-            at.form(input) if is_share or input == 1 else at.tensor(input), at.form(other)
-        )
+        numerator = at.form(input) if is_share or input == 1 else at.tensor(input)
+        return scaled.quotient(numerator, at.form(other))
 
-    return at.value(
-        traits & ~Is.UNBOUNDED if is_share else traits | _GROWS | Is.INVERSE, form, True
-    )
+    traits = traits & ~Is.UNBOUNDED if is_share else traits | _GROWS | Is.INVERSE
+    return at.value(traits, form, is_unsafe=True)
 
 
 @_rule("reciprocal")
@@ -208,7 +210,7 @@ _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 
 @_rule("pow sqrt rsqrt square")
 def _pow(at: Site, input: Operand, exponent: Any = None) -> Value | None:
-    exponent = _ROOTS.get(at.name, exponent)
+    exponent = _ROOTS.get(at.call.name, exponent)
     if not isinstance(input, Value):
         if not (0 < input < inf and input != 1 and is_tensor(exponent)):
             return None
@@ -247,14 +249,14 @@ def _reduce(
 
     def form() -> Scaled:
         x = at.form(input)
-        if at.name == "prod" and x.factor:  # It may hold zeros and signs.
+        if at.call.name == "prod" and x.factor:  # It may hold zeros and signs.
             return scaled.plain(repeated(at.node, {input.node: x.shifted()}).to(at.dtype))
-        if at.name == "prod":
+        if at.call.name == "prod":
             return Scaled(None, x.exponent.apply("sum.dim_IntList", dims, keepdim))
         # Dynamo compiles again for a length of 0, but an exported program must take it.
         lengths = [input.fake.shape[d] for d in dims]
         may_be_empty = any(not known(n > 0) or (at.is_exported and is_symbolic(n)) for n in lengths)
-        name = "sum.dim_IntList" if at.name == "sum" else "mean.dim"
+        name = "sum.dim_IntList" if at.call.name == "sum" else "mean.dim"
         return scaled.reduced(x, name, dims, keepdim, may_be_empty)
 
     return at.value(input.traits & _RANGE, form)
@@ -271,9 +273,8 @@ def _scatter_add(
     *,
     include_self: bool = True,
 ) -> Value | None:
-    if not (reduce == "sum" and (include_self or input.number == 0) and at.fake.ndim):
-        return None
-    if isinstance(dim, Value) or not same_shape(index.fake.shape, src.fake.shape):
+    is_sum = reduce == "sum" and (include_self or input.number == 0)
+    if not (is_sum and isinstance(dim, int) and 0 < index.fake.ndim == src.fake.ndim):
         return None
     return _segment_sums(at, input, dim, lambda: index.term, src)
 
@@ -304,11 +305,8 @@ def _index_put(
         return None
     shape = [*at.fake.shape]
     shape[len(skipped)] = index.fake.shape[0]
-    if index.fake.dtype not in (torch.int64, torch.int32) or not same_shape(
-        values.fake.shape, shape
-    ):
-        return None
-    return _index_add(at, input, len(skipped), index, values)
+    fits = index.fake.dtype in (torch.int64, torch.int32) and same_shape(values.fake.shape, shape)
+    return _index_add(at, input, len(skipped), index, values) if fits else None
 
 
 def _segment_sums(at: Site, start: Value, dim: int, index: Callable[[], Term], x: Value) -> Value:
@@ -323,6 +321,8 @@ def _segment_sums(at: Site, start: Value, dim: int, index: Callable[[], Term], x
 
 @_rule("where")
 def _where(at: Site, condition: Value, input: Operand, other: Operand) -> Value:
+    if {input, other} == {0, 1}:
+        return at.value(Is.MASK)
     traits = _mixed(input, other) | (Is.LOGARITHM if -inf in (input, other) else Is(0))
     return at.value(traits, lambda: scaled.select(condition.term, at.form(input), at.form(other)))
 
@@ -348,20 +348,17 @@ def _clamp(at: Site, input: Value, min: Operand | None = None, max: Any = None) 
 @_rule("cat stack")
 def _cat(at: Site, tensors: Sequence[Value], dim: int = 0) -> Value | None:
     def join(pieces: Sequence[Term]) -> Term:
-        return emit(getattr(aten, at.name).default, list(pieces), dim)
+        return emit(getattr(aten, at.call.name).default, list(pieces), dim)
 
     if isinstance(tensors, Value) or isinstance(dim, Value):
         return None
     traits = _mixed(*tensors)
-    is_lost = Is.WEIGHTED in traits and Is.UNBOUNDED not in traits
-    return (
-        None if is_lost else at.value(traits, lambda: scaled.joined(join, [*map(at.form, tensors)]))
-    )
+    if Is.WEIGHTED in traits and Is.UNBOUNDED not in traits:
+        return None
+    return at.value(traits, lambda: scaled.joined(join, [*map(at.form, tensors)]))
 
 
-@_rule(
-    "to to_copy type type_as float double half bfloat16 long int clone contiguous alias positive"
-)
+@_rule("to to_copy type type_as float double half bfloat16 long int clone contiguous alias")
 def _cast(at: Site, input: Value, *_: Any, **__: Any) -> Value:
     moved = input.fake.device != at.fake.device
     return at.value(input.traits & ~_RANGE if moved else input.traits, lambda: at.form(input))
@@ -375,16 +372,18 @@ def _cast(at: Site, input: Value, *_: Any, **__: Any) -> Value:
 )
 def _view(at: Site, input: Value, *rest: Any, **settings: Any) -> Value | None:
     def view(x: Term) -> Term:
-        if "view" in at.name:
+        if "view" in at.call.name:
             x = x.apply("clone", memory_format=torch.contiguous_format)
         return repeated(at.node, {input.node: x})
 
     def form() -> Scaled:
         x = at.form(input)
         # The zeros that these fill in must land in a factor.
-        fills = at.name in ("tril", "triu") or (at.name == "diag" and input.fake.ndim == 1)
+        fills = at.call.name in ("tril", "triu") or (
+            at.call.name == "diag" and input.fake.ndim == 1
+        )
         return (Scaled(*x.parts()) if fills else x).map(view)
 
-    if not isinstance(input, Value) or input.fake is None or input.fake.dtype != at.fake.dtype:
+    if not isinstance(input, Value) or input.fake.dtype != at.fake.dtype or at.call.writes:
         return None
     return at.value(input.traits, form)

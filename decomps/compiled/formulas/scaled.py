@@ -6,6 +6,7 @@ the arithmetic that was written, on numbers that an exact shift has brought near
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -13,6 +14,7 @@ from math import inf
 
 import torch
 
+from ....refs.compat.tracing import known
 from .nodes import Term, aten, broadcast, emit, where
 
 _STEP = 16
@@ -237,6 +239,9 @@ def reduced(x: Scaled, name: str, dims: list[int], keepdim: bool, may_be_empty: 
 
 def segment_sums(start: Scaled, dim: int, index: Term, x: Scaled) -> Scaled:
     """`start.scatter_add(dim, index, x)`, with a shift for each segment."""
+    for d, length in enumerate(index.fake.shape):
+        if not known(length == x.parts()[0].fake.shape[d]):  # What lies past the index is ignored.
+            x = x.map(operator.methodcaller("apply", "slice.Tensor", d, 0, index.length(d)))
     shift = _shift_for(start.size().apply("scatter_reduce.two", dim, index, x.size(), "amax"))
     terms = x.shifted(emit(aten.gather.default, shift, dim, index))
     return Scaled(

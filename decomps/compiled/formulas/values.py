@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import scaled
-from .nodes import Term, example, tensor_of, term_of
+from .nodes import Call, Term, example, tensor_of, term_of
 from .scaled import Scaled
 
 
@@ -47,6 +47,9 @@ class Value:
     number: float | None = None
     """That of all its elements, as in `ones_like`."""
     exp: "Value | None" = None
+    """Its exponential, if the graph has taken that."""
+    mask: "Value | None" = None
+    """The mask that it is a product with."""
 
     @property
     def fake(self) -> Any:
@@ -90,11 +93,11 @@ class Site:
     """A call. All that stands for it is written just before it, in the same grad mode."""
 
     node: Node
-    name: str
+    call: Call
     operands: list[Value]
     """The exponential ones."""
     mode: int
-    """Counts the switches of grad mode or autocast before it."""
+    """Equal for calls in the same grad mode."""
     epochs: dict[Node, int]
     """Between two nodes of one epoch, no tensor is overwritten and no mode is switched."""
 
@@ -133,6 +136,8 @@ class Site:
 
     def tensor(self, x: Operand) -> Term:
         """A copy, in case the program overwrites `x` later."""
+        if is_tensor(x) and x.fake.device != self.fake.device:  # a 0-d tensor on the CPU
+            return x.term.apply("_to_copy", dtype=self.dtype, device=self.fake.device)
         if is_tensor(x):
             return x.term.apply("clone") if x.fake.dtype == self.dtype else x.term.to(self.dtype)
         like = Term(self.node, self.fake.new_empty((), dtype=self.dtype))
