@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def forget_reshaped(graph: Graph) -> None:
 
 
 def has_tag(name: str, tag: torch.Tag) -> bool:
-    packet = getattr(aten, name, None)
+    packet: Any = getattr(aten, name, None)
     is_op = isinstance(packet, OpOverloadPacket)
     return is_op and any(tag in getattr(packet, x).tags for x in packet.overloads())
 
@@ -95,7 +95,7 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(known(m == n) for m, n in zip(a, b, strict=True))
 
 
-def _binary(of_tensors: Any, with_number: Any = None) -> Any:
+def _binary(of_tensors: Any, with_number: Any = None) -> "Callable[[Term, Term | float], Term]":
     def method(self: "Term", other: "Term | float") -> "Term":
         is_number = with_number is not None and not isinstance(other, Term)
         return emit(with_number if is_number else of_tensors, self, other)
@@ -145,7 +145,7 @@ def emit(target: Any, *args: Any, beside: Term | None = None, **kwargs: Any) -> 
     def arguments(part: str) -> Any:
         return map_aggregate(
             (args, kwargs), lambda x: getattr(x, part) if isinstance(x, Term) else x
-        )  # type: ignore[arg-type]
+        )
 
     first: Any = beside or tree_leaves(args)[0]
     is_method, (fake_args, fake_kwargs) = isinstance(target, str), arguments("fake")

@@ -328,7 +328,7 @@ def _where(at: Site, condition: Value, input: Operand, other: Operand) -> Value:
 
 
 @_rule("masked_fill")
-def _masked_fill(at: Site, input: Value, mask: Value, value: Operand) -> Value:
+def _masked_fill(at: Site, input: Value, mask: Value, value: Operand) -> Value | None:
     return _where(at, mask, value, input)
 
 

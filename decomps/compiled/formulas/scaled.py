@@ -53,8 +53,9 @@ class Scaled:
             self.complement and self.complement.map(change),
         )
 
-    def parts(self) -> list[Term]:
-        return broadcast(self.factor or self.exponent.constant(1), self.exponent)
+    def parts(self) -> tuple[Term, Term]:
+        factor, exponent = broadcast(self.factor or self.exponent.constant(1), self.exponent)
+        return factor, exponent
 
     def size(self) -> Term:
         """Roughly `log(abs(value))`, with no gradient."""

@@ -102,7 +102,8 @@ class Site:
     """Between two nodes of one epoch, no tensor is overwritten and no mode is switched."""
 
     def __post_init__(self) -> None:
-        self.fake: Any = tensor_of(self.node)
+        fake: Any = tensor_of(self.node)
+        self.fake: Tensor = fake
         self.is_exported = "val" in self.node.meta
         dtypes = [self.fake.dtype, *(x.site.dtype for x in self.operands if x.site)]
         self.dtype: torch.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
