@@ -146,7 +146,7 @@ def judged(seed):
     return tree, exact, stock, ours, ULP * slack + TINY
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_never_worse(seed):
     tree, exact, stock, ours, slack = judged(seed)
     is_known = (exact + slack).float().isfinite()

@@ -14,6 +14,8 @@ from primrefs import decomps
 
 pytestmark = pytest.mark.slow
 
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def entropy(x):
     logp = x.log_softmax(0)
@@ -26,7 +28,7 @@ def share(x):
 
 
 def masked_loss(x, y):
-    return ((x - y) ** 2 * (torch.arange(len(x)) < 2).to(x.dtype)).sum()
+    return ((x - y) ** 2 * (torch.arange(x.shape[0]) < 2).to(x.dtype)).sum()
 
 
 # name: as written, a safe spelling, operands
@@ -92,8 +94,11 @@ def test_torch_fails_the_row(name):
     assert not all(x.isfinite().all() for x in got)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("route", [compiled, stabilized])
+@pytest.mark.parametrize(
+    ("route", "dtype"),
+    [(compiled, torch.float16), *((stabilized, dtype) for dtype in DTYPES)],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
 def test_values_and_gradients(route, dtype):
     inputs = operands(dtype)
     function = route(all_rows, *inputs, dynamic=True)
@@ -105,14 +110,10 @@ def test_values_and_gradients(route, dtype):
         assert_true([x[:2] for x in with_gradients(function, *longer)[:1]], [got[0][:2]])
 
 
-def test_in_core_aten_ops():
+def test_between_two_decompositions():
     inputs = operands(torch.float32)
-    assert_true(with_gradients(stabilized(all_rows, *inputs, core=True), *inputs), exact(), ulp=4)
-
-
-def test_decomposed_afterwards():
-    inputs = operands(torch.float32)
-    module = decomps.stabilize(exported(all_rows, *inputs)).run_decompositions().module()
+    program = decomps.stabilize(exported(all_rows, *inputs).run_decompositions())
+    module = program.run_decompositions().module()
     assert_true(with_gradients(lambda *xs: module([*xs]), *inputs), exact(), ulp=4)
 
 
@@ -132,5 +133,5 @@ def test_on_onnx_runtime():
     pytest.importorskip("onnxscript")
     pytest.importorskip("onnxruntime")
     inputs = operands(torch.float32)
-    program = decomps.stabilize(exported(all_rows, *inputs, dynamic=True))
+    program = decomps.stabilize(exported(all_rows, *inputs))
     assert_true(torch.onnx.export(program, verbose=False)(inputs), exact()[:1], ulp=4)

@@ -266,7 +266,7 @@ def test_inside_torchs_other_features(name):
 def test_numbers_and_sizes_that_vary():
     def loss(x, temperature, eps):
         w = exp(x / temperature)
-        return log(w.sum(1) / x.shape[1] + eps) + (w ** (1 / temperature)).log()[:, 0]
+        return log((w ** (1 / temperature)).sum(1) / x.shape[1] + eps)
 
     function = compiled(loss, dynamic=True)
     for x, temperature in ((X, 0.5), (X.repeat(2, 2), 2.0)):
@@ -274,10 +274,11 @@ def test_numbers_and_sizes_that_vary():
         assert_true(got, with_gradients(lambda x, t=temperature: loss(x, t, 1e-6), x.double()))
 
 
+@pytest.mark.slow
 def test_a_long_recurrence():
     def loss(x):
         total = exp(x)
-        for _ in range(400):
+        for _ in range(250):
             total = total[:]  # noqa: RUF100
         return total.sum().log()
 

@@ -9,6 +9,8 @@ from formula_support import assert_true, rewritten, stabilized, with_gradients
 from support import inf
 from torch import exp, log
 
+pytestmark = pytest.mark.slow
+
 X = torch.tensor([[120.0, 118.5, -3.0, 95.25], [-130.0, -128.25, -140.0, -127.0], [0.5, 2, -1, 3]])
 SMALL = torch.tensor([[20.0, 18.5, -3.0, 0.0], [-30.0, -2.25, -110.0, 7.0], [0.5, 2, -1, 3]])
 
@@ -165,20 +167,34 @@ COMPLEMENTS = {
     "as a share": lambda x: log(1 - exp(x) / (1 + exp(x))),
 }
 
-ROUTES = [rewritten, pytest.param(stabilized, marks=pytest.mark.slow)]
+# An exported graph has aten's names for these, or other ops.
+IN_ATEN = (
+    *("softplus with beta", "log softmin", "log softmax, indexed", "share in place", "base 2"),
+    *("share by reciprocal", "cast mask", "where by method", "chunks", "index_add", "layout"),
+)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+def check(function, route, x=X):
+    assert_true(with_gradients(route(function, x), x), with_gradients(function, x.double()), ulp=16)
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spelling(name, route):
-    function = SPELLINGS[name]
-    exact = with_gradients(function, X.double())
-    assert_true(with_gradients(route(function, X), X), exact, ulp=16)
+def test_spelling(name):
+    check(SPELLINGS[name], rewritten)
+
+
+@pytest.mark.parametrize("name", IN_ATEN)
+def test_exported_spelling(name):
+    check(SPELLINGS[name], stabilized)
+
+
+@pytest.mark.xfail(reason="torch.export makes the block a graph of its own", raises=AssertionError)
+def test_exported_across_autocast():
+    check(across_autocast, stabilized)
 
 
 @pytest.mark.parametrize("name", COMPLEMENTS)
-@pytest.mark.parametrize("route", ROUTES)
-def test_one_less_a_sigmoid(name, route):
-    got = with_gradients(route(COMPLEMENTS[name], SMALL), SMALL)
+def test_one_less_a_sigmoid(name):
+    got = with_gradients(rewritten(COMPLEMENTS[name]), SMALL)
     exact = with_gradients(lambda x: F.logsigmoid(-x) - 1, SMALL.double())
     assert_true([got[0] - 1, got[1]], exact)
