@@ -69,7 +69,7 @@ class Plan:
 
     def table(self) -> dict[OpOverload, Kernel]:
         usual = Compiled(LOWERINGS, tuning=self.tuning, differentiable=False)
-        evaluator = Fitted.to(self.profile) if self.profile else usual
+        evaluator = Fitted.to(self.profile, below_autograd=True) if self.profile else usual
         # Only a profile says that the compiler may lack torch's own kernel for noise.
         overloads = [o for o in self.overloads if self.profile or not _is_noise(o)]
         return {
@@ -101,7 +101,7 @@ class Plan:
         of_hooks = evaluator
         if self.profile:
             # A closed form's backward runs after its call, where no stand-in is in force.
-            differentiable = Fitted.to(replace(self.profile, gradients=True))
+            differentiable = Fitted.to(self.profile)
             evaluator, of_hooks = Evaluator(), replace(differentiable, lowerings={})
         kernels: dict[OpOverload, Kernel] = {}
         for o in self.overloads:

@@ -26,7 +26,7 @@ class Profile:
     """`primrefs fit` measures one. The defaults are what a table assumes without a profile."""
 
     gradients: bool = True
-    """Whether entries are differentiated. If not, they are the lean value alone."""
+    """Whether the checker asks for gradients, and a `backend` uses ours and not torch's."""
     strides: bool = True
     """Whether results have aten's strides. If not, the checker accepts contiguous ones."""
     float64: bool = True

@@ -90,6 +90,7 @@ class _Reduced(Case):
         divisor = divisor if named["reduction"] in ("mean", "elementwise_mean") else 1
         divisor = divisor * (len(named["input"]) if named["per_batch"] else 1)
         self.sums, self.divisor = named["reduction"] != "none", torch.as_tensor(divisor).double()
+        self.working = working_dtype(*named.values())
         self.factor = self.divisor.reciprocal().where(self.divisor != 0, 0)
         if self.sums:
             self.cotangent = signs(()) * fractions((), self.gradient_dtypes)
@@ -102,7 +103,7 @@ class _Reduced(Case):
         """Each term adds its own ULP."""
         total = terms
         if self.sums:
-            wide = torch.promote_types(terms.dtype, torch.float32)
+            wide = torch.promote_types(terms.dtype, self.working)
             terms = replace(terms, dtype=wide).overflowed()
             total = replace(terms.summed_to(torch.Size()), dtype=total.dtype)
             special = terms.stated.all() & ~terms.value.isfinite().all()

@@ -45,7 +45,7 @@ def _extreme_showing_overflow(x: Tensor, ord: float, dims: list[int]) -> Tensor:
         return _extreme(with_nan_slope(prims.abs(x), isinf(x)), ord, dims)
     # Below order 1 the slopes of the finite elements grow with the norm, and are lost too.
     extreme = _extreme(x, ord, dims)
-    return with_nan_slope(extreme, isinf(extreme))
+    return with_nan_slope(extreme, extreme == inf)
 
 
 def _euclidean(x: Tensor, largest: Tensor, dims: list[int]) -> Tensor:

@@ -13,6 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from primrefs import decomps, refs
 from primrefs.decomps import Profile
+from primrefs.decomps.choices import choose
+from primrefs.decomps.compiled.plan import Plan
 from primrefs.decomps.table.catalog import DEFAULT_OPS
 from primrefs.decomps.table.lowering.fitted import Fitted
 from primrefs.decomps.table.lowering.stand_ins import log1p_by_log
@@ -90,14 +92,20 @@ def test_a_profiles_ops_are_the_default_and_each_stands_alone():
     assert decomps.table(profile=LEAN).keys() == decomps.table().keys()
 
 
-def traced(function, profile):
-    table = decomps.table(profile=profile)
+def table_of_a_backend(profile):
+    """It works below autograd, so it can leave out what only a gradient needs."""
+    return replace(Plan.of(choose("aten", None, (), None)), profile=profile).table()
+
+
+def traced(function, profile, table=None):
+    table = table or decomps.table(profile=profile)
     graph = make_fx(function, decomposition_table=table)(torch.ones(2, 3)).graph
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
 def packets(function, profile):
-    return Counter(node.target.overloadpacket for node in traced(function, profile))
+    nodes = traced(function, profile, table_of_a_backend(profile))
+    return Counter(node.target.overloadpacket for node in nodes)
 
 
 def mixture(x):
@@ -105,7 +113,7 @@ def mixture(x):
 
 
 @pytest.mark.parametrize("profile", [LEAN, PROFILE], ids=["ieee", "flawed"])
-def test_graphs_for_inference_are_lean(profile):
+def test_the_graphs_of_a_backend_are_lean(profile):
     assert packets(lambda x: x.clamp(-1, 1), profile).total() <= 6
     assert packets(lambda x: x.softmax(1), profile)[aten.exp] == 1
 
@@ -164,7 +172,8 @@ def test_the_fitted_table_is_right_on_flawed_primitives(op):
 
 def test_the_default_table_is_not():
     ops = ["logsumexp", "softmax", "pow", "clamp", "logcumsumexp"]
-    report = check(on_the_mock(LEAN), ops=ops, dtypes="float32", regions="special values")
+    table = {op: with_habits(entry) for op, entry in table_of_a_backend(LEAN).items()}
+    report = check(table, ops=ops, dtypes="float32", regions="special values")
     assert {x.op for x in report.failures if x.kind in ("nan-inf", "error")} == set(ops)
 
 
@@ -231,3 +240,33 @@ def test_make_fx_reaches_in_place_and_out_forms_once_they_are_functionalized():
 def test_noise_from_a_generator_draws_by_that_overload_of_rand():
     nodes = traced(lambda x: aten.exponential(x, generator=torch.Generator()), None)
     assert aten.rand.generator in {node.target for node in nodes}
+
+
+AT_KINKS = [
+    lambda x: torch.logaddexp(x, x.flip(0)),
+    lambda x: torch.logaddexp2(x, x.detach()),
+    lambda x: torch.maximum(x, x.flip(0) * 2),
+    lambda x: x.softmax(0),
+    lambda x: x.log_softmax(0),
+    lambda x: x.logsumexp(0),
+    lambda x: x.logcumsumexp(0),
+    lambda x: (x + 1) ** x,
+    lambda x: torch.xlogy(x, x + 2),
+    torch.nn.functional.softplus,
+    torch.nn.functional.logsigmoid,
+    torch.sigmoid,
+]
+
+
+@pytest.mark.slow
+def test_a_graph_that_was_exported_for_inference_differentiates_rightly():
+    class Program(torch.nn.Module):
+        def forward(self, x):
+            return torch.cat([f(x).flatten() for f in AT_KINKS])
+
+    x = torch.tensor([0.0, 0, 0, -1e-3, 0])
+    with torch.no_grad():
+        exported = torch.export.export(Program(), (x,))
+        graph = exported.run_decompositions(decomps.table(profile=PROFILE)).module()
+    jacobians = [torch.autograd.functional.jacobian(f, x) for f in (graph, Program())]
+    torch.testing.assert_close(*jacobians)
