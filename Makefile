@@ -13,10 +13,14 @@ check: $(INSTALLED)
 # Slow: every sample is traced, and for ONNX translated too. ARGS narrows it.
 ROUTE := $(BIN)/primrefs check $(ARGS)
 BACKEND := $(ROUTE) --require gradients $(if $(findstring --ops,$(ARGS)),,--ops all)
-check-routes: $(INSTALLED)
-	$(BACKEND) --target tests/routes/backend.py:aten --semantics aten
-	$(BACKEND) --target tests/routes/backend.py:stable --semantics stable
+ROUTES := route-aten route-stable route-export route-onnx
+.PHONY: $(ROUTES)
+check-routes: $(ROUTES)
+route-aten route-stable: route-%: $(INSTALLED)
+	$(BACKEND) --target tests/routes/backend.py:$* --semantics $*
+route-export: $(INSTALLED)
 	$(ROUTE) --target export:primrefs
+route-onnx: $(INSTALLED)
 	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
 
 bench: $(INSTALLED)

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import sys
@@ -5,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from primrefs import refs
+from primrefs import refs, tools
 
 # These save time alone: no pool of compile workers, no trial build in each process that compiles,
 # and fewer walks over torch's million objects.
@@ -55,11 +56,53 @@ def pytest_collection_modifyitems(config, items):
     if config.pluginmanager.hasplugin("xdist"):
         # Short tests come last, so that the workers end together.
         items.sort(key=lambda item: not any(name in item.nodeid for name in LONG))
-        # With `--dist loadgroup`, one worker takes all the tests that share a module's fixtures.
+        # With `--dist loadgroup`, one worker takes all the tests that share a module's fixtures,
+        # or an op's oracle.
         for item in items:
             definitions = item._fixtureinfo.name2fixturedefs.values()
-            if any(found[-1].scope == "module" for found in definitions):
+            if op := _swept_op(item):
+                item.add_marker(pytest.mark.xdist_group(f"oracle-{op}"))
+            elif any(found[-1].scope == "module" for found in definitions):
                 item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=lambda item: (not _swept_op(item), _swept_op(item)))
+
+
+def _swept_op(item):
+    return item.callspec.params["spec"].name if "shared_oracle" in item.fixturenames else ""
+
+
+@functools.lru_cache(maxsize=1)
+def _prepared_samples_of(spec):
+    return {}
+
+
+@pytest.fixture
+def shared_oracle(spec, monkeypatch):
+    """An op's tests that take this run in a row, and its exact answers are worked out once."""
+    from primrefs.tools.checking.op_check import OpCheck
+
+    prepare, prepared = OpCheck.samples, _prepared_samples_of(spec)
+
+    def samples(check, dtype):
+        if check.spec is not spec:
+            return prepare(check, dtype)
+        key = dtype, check.plan.device, check.plan.seed, tuple(check.plan.regions)
+        if key not in prepared:
+            prepared[key] = prepare(check, dtype)
+        return prepared[key]
+
+    monkeypatch.setattr(OpCheck, "samples", samples)
+
+
+@functools.lru_cache(maxsize=8)
+def _report(target, name, device):
+    return tools.check(target, ops=[name], device=device)
+
+
+@pytest.fixture
+def report_on(spec, shared_oracle):
+    """The check of `spec` in every dtype and under both presets, by the name of a target."""
+    return lambda target, device="cpu": _report(target, spec.name, device)
 
 
 def pytest_runtest_setup(item):

@@ -46,3 +46,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: make lint check test-install
+
+  routes:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make check-routes ARGS="--dtypes float32"
+      - run: make test-models

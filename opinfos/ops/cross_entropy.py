@@ -249,6 +249,17 @@ _KNOWN = [
         lambda case: case.operands[0].numel() == 0,
     ),
     KnownDifference(
+        "overflow in the smoothing term",
+        "aten adds up the costs of all classes before it scales them, and that sum overflows.",
+        "value",
+        lambda case: (
+            (case.operands[0].abs() * case.operands[0].numel() > torch.finfo(case.dtype).max / 2)
+            & case.operands[0].isfinite()
+            & (_ORACLE.named(case.call)["label_smoothing"] > 0)
+        ),
+        example=([3e38, 0, 0], _labels(0), *_SMOOTHED),
+    ),
+    KnownDifference(
         "complete smoothing of an impossible label",
         "aten weighs the label's own infinite loss by 1 - label_smoothing, which is 0.",
         "value",

@@ -185,6 +185,8 @@ def _binary_samples(draw: Draws) -> Iterator[Sample]:
         "mixed dtypes", x, target.to(torch.float64 if x.itemsize == 4 else torch.float32)
     )
 
+    yield unreduced("near overflow", *draw.tensor([[draw.max], [8]]), weight=draw.tensor([0]))
+
     grid = itertools.product([-inf, inf, -30, 30, nan], [0, 1, 0.5], [0, 2], [0, 3])
     x, target, weight, pos_weight = twice(draw.tensor(list(grid))).T.contiguous()
     yield unreduced("special values", x, target, weight=weight, pos_weight=pos_weight)
@@ -199,6 +201,12 @@ def _binary_scale(at: Situation) -> Scale:
         cost = (-F.logsigmoid(-logit), logit.sigmoid(), x.sigmoid() * (-x).sigmoid())[by_x]
         floor += (weight * factor * (share, 1, 0)[by_target]).abs() * (cost + at.tiny)
     return Scale(floor=floor.nan_to_num(0, 0))
+
+
+def _overflows_unweighted(case: Case) -> Tensor:
+    x, target, weight, pos_weight = case.operands
+    size = x.abs() * (target.abs() * (pos_weight - 1).abs().clamp(min=1) + 1)
+    return x.isfinite() & (weight.abs() < 1) & (size > torch.finfo(case.dtype).max)
 
 
 def _share_against(x: Tensor, target: Tensor, weight: Tensor, pos_weight: Tensor, _: Any) -> Tensor:
@@ -265,6 +273,12 @@ _BINARY_CROSS_ENTROPY = spec(
             "value",
             lambda case: case.operands[0] < 0,
             floor=128,
+        ),
+        KnownDifference(
+            "overflow before the weight",
+            "aten weighs a term last, so one that has overflowed is NaN even at a weight of 0.",
+            "value",
+            _overflows_unweighted,
         ),
         KnownDifference(
             "gradient of a confident logit",

@@ -70,11 +70,11 @@ def test_the_closed_forms_meet_the_oracle(spec, as_if_large):
 
 @pytest.mark.slow
 @each_with_a_path
-def test_every_branch_meets_the_oracle(spec, request):
-    assert_passes("use", spec, dtypes=["float32"], semantics="aten")
+def test_every_branch_meets_the_oracle(spec, request, shared_oracle):
     assert_passes(OneByOne(), spec, dtypes=["float32"], semantics="stable")
     request.getfixturevalue("as_if_large")
     assert_passes(OneByOne(), spec, dtypes=["float32", "bfloat16"], semantics="stable")
+    assert_passes("use", spec, dtypes=["float16", "float64"], semantics="stable")
 
 
 @pytest.mark.slow

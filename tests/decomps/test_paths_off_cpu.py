@@ -14,7 +14,7 @@ OFF_CPU = {"may_read": lambda x: False, "ZERO_KEEPS_ITS_SIGN": False, "SMALL": 0
 
 
 @each_spec
-def test_a_path_that_may_read_no_value_meets_the_bounds(spec, monkeypatch):
+def test_a_path_that_may_read_no_value_meets_the_bounds(spec, monkeypatch, shared_oracle):
     modules = [m for name, m in sys.modules.items() if name.startswith("primrefs.decomps.kernels.")]
     for name, value in OFF_CPU.items():
         users = [module for module in modules if hasattr(module, name)]

@@ -14,7 +14,6 @@ from primrefs.opinfos import Pointwise
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.oracles.cases import Arguments, Scale
 from primrefs.opinfos.oracles.expected import Quantity
-from primrefs.tools import check
 from primrefs.tools.checking.evaluation import Depth, Request, evaluate
 from primrefs.tools.checking.judging import Judge, Standard
 from primrefs.tools.checking.judging.passes import Way, known_way
@@ -45,8 +44,11 @@ def test_a_second_derivative_at_an_overflow_has_one_answer(name):
 
 @pytest.mark.slow
 @each_spec
-def test_the_share_that_no_number_holds_does_not_grow(spec):
-    quantities = by_quantity(passes_of(spec.name))
+def test_the_share_that_no_number_holds_does_not_grow(spec, report_on):
+    (cell,) = (
+        c for c in report_on("refs").cells if (c.dtype, c.semantics) == ("float32", "stable")
+    )
+    quantities = by_quantity(cell.passes)
     if spec.name in NAN_AT_OVERFLOW:  # The test above has these elements.
         quantities["second order"][Way.EXACT] += quantities["second order"].pop(Way.LOST_STEP)
     assert len(quantities) == 4

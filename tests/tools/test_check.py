@@ -1,6 +1,5 @@
-"""The checker's verdict on the refs and the tables, op by op."""
+"""The checker's verdict on the refs, `use()` and the tables, op by op."""
 
-import functools
 
 import pytest
 import torch
@@ -15,21 +14,16 @@ from primrefs.tools.checking.reports.error_profile import ErrorProfile
 from primrefs.tools.checking.reports.text import render
 
 
-@pytest.fixture(scope="module")
-def report_on():
-    return functools.cache(lambda target, name, device: check(target, ops=[name], device=device))
-
-
 @pytest.mark.parametrize(
     ("target", "spec"),
     [
         pytest.param(target, spec, id=f"{target}-{name}")
         for name, spec in SPECS.items()
-        for target in (["refs", "decomps"] if has_entry(spec) else ["refs"])
+        for target in ["refs", "use", *["decomps"] * has_entry(spec)]
     ],
 )
 def test_passes_under_both_presets(report_on, spec, target, device):
-    report = report_on(target, spec.name, device)
+    report = report_on(target, device)
     assert report.passed, render(report)
     assert len(report.cells) == 2 * len(spec.dtypes)
     assert all(cell.checked > 10 for cell in report.cells)
@@ -56,16 +50,16 @@ def still_differs(name, known):
 
 
 @pytest.mark.parametrize(
-    ("name", "difference"),
+    ("spec", "difference"),
     [
-        pytest.param(name, known.name, marks=still_differs(name, known))
+        pytest.param(spec, known.name, marks=still_differs(name, known), id=f"{name}-{known.name}")
         for name, spec in SPECS.items()
         for known in spec.known
         if known.on_cpu and known.example is None  # test_fuzz.py runs the examples
     ],
 )
-def test_agrees_with_the_cpu_kernel(report_on, name, difference):
-    assert not any(difference in cell.known for cell in report_on("refs", name, "cpu").cells)
+def test_agrees_with_the_cpu_kernel(report_on, spec, difference):
+    assert not any(difference in cell.known for cell in report_on("refs").cells)
 
 
 @each_spec

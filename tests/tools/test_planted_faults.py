@@ -61,12 +61,18 @@ def test_a_fault_is_caught_and_reproduced(fault):
             exec(finding.reproducer, {"table": {op: op for op in fault.table()}})
 
 
+ONE_OF_EACH_SIGNATURE = (
+    *("sigmoid", "pow", "clamp", "softmax", "logsumexp", "logcumsumexp", "vector_norm"),
+    *("kl_div", "cross_entropy"),
+)
+
+
 def test_there_are_many():
     assert len(FAULTS) >= 30
 
 
 @each(spec for spec in SPECS.values() if spec.torch_op)
-def test_sound_targets_raise_no_alarm(spec):
+def test_sound_targets_raise_no_alarm(spec, shared_oracle):
     in_float64 = {
         overload: lambda *args, op=overload, **kwargs: (
             op(*args, **kwargs) if _is_special(op, args) else _widened(op, args)
@@ -74,7 +80,11 @@ def test_sound_targets_raise_no_alarm(spec):
         for overload in kernels(spec)
     }
     dtypes = ["int32", "bfloat16", "float32", "complex64"]
-    for target in ("aten", kernels(spec), in_float64, lambda function, inputs: function):
+    targets = [kernels(spec), in_float64]
+    # These two give the answers of the first, by machinery that depends on the signature alone.
+    if spec.name in ONE_OF_EACH_SIGNATURE:
+        targets += ["aten", lambda function, inputs: function]
+    for target in targets:
         report = check(target, ops=[spec.name], dtypes=dtypes)
         assert report.passed, render(report)
 
@@ -91,7 +101,7 @@ def _widened(op, args):
 
 
 @each(filter(has_entry, SPECS.values()))
-def test_our_aten_table_passes_as_an_outside_target(spec):
+def test_our_aten_table_passes_as_an_outside_target(spec, shared_oracle):
     # The lowered pow promises its gradient at ordinary points only.
     target = (
         decomps.table([spec.name])
