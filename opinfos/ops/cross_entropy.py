@@ -257,6 +257,8 @@ _KNOWN = [
             & case.operands[0].isfinite()
             & (_ORACLE.named(case.call)["label_smoothing"] > 0)
         ),
+        # At this size the loss is linear in the logits.
+        instead=lambda x, *args, **kwargs: F.cross_entropy(x / 256, *args, **kwargs) * 256,
         example=([3e38, 0, 0], _labels(0), *_SMOOTHED),
     ),
     KnownDifference(

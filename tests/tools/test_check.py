@@ -1,6 +1,5 @@
 """The checker's verdict on the refs, `use()` and the tables, op by op."""
 
-
 import pytest
 import torch
 from support import each_spec, has_entry, inf, nan

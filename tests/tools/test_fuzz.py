@@ -129,3 +129,18 @@ def test_the_command_fails_and_names_a_case_that_fails_alone(monkeypatch, capsys
     report = capsys.readouterr().out.split("\n\n")[0]
     assert fuzz.main(report.splitlines()[0].split()[1:]) == 1
     assert capsys.readouterr().out.startswith(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [
+        ("binary_cross_entropy_with_logits", 3068),  # A weight of 0 at a term that overflows.
+        ("binary_cross_entropy_with_logits", 20124),
+        ("binary_cross_entropy_with_logits", 14428),  # A float16 result of float64 terms.
+        ("cross_entropy", 16378),  # Smoothing, whose sum overflows in aten.
+    ],
+)
+def test_a_loss_near_overflow_is_explained(name, number):
+    summary = fuzz.fuzz(0, [number], [SPECS[name]])
+    assert not summary.unexplained
+    assert not summary.outcomes["both refuse"]
