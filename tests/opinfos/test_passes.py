@@ -1,7 +1,6 @@
 """Each element that passes is counted, and the share that no number holds does not grow."""
 
 import dataclasses
-import functools
 import tomllib
 
 import pytest
@@ -24,31 +23,27 @@ CEILING_OF_A_NEW_OP = 20
 NAN_AT_OVERFLOW = ["logsumexp", "logcumsumexp", "logaddexp", "logaddexp2", "softmax", "log_softmax"]
 
 
-@functools.cache
-def passes_of(name):
-    (cell,) = check(ops=[name], dtypes=["float32"], semantics="stable").cells
+def passes_of(report):
+    (cell,) = (c for c in report.cells if (c.dtype, c.semantics) == ("float32", "stable"))
     return cell.passes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAN_AT_OVERFLOW)
+@pytest.mark.parametrize("spec", [SPECS[name] for name in NAN_AT_OVERFLOW], ids=NAN_AT_OVERFLOW)
 @pytest.mark.xfail(
     strict=True,
     raises=AssertionError,
     reason="At +inf a ref's second derivative is NaN where use() may give 0, so either passes.",
 )
-def test_a_second_derivative_at_an_overflow_has_one_answer(name):
-    ways = by_quantity(passes_of(name))["second order"]
-    assert 100 * unheld_share(ways) <= CEILINGS[name]["second order"]
+def test_a_second_derivative_at_an_overflow_has_one_answer(spec, report_on):
+    ways = by_quantity(passes_of(report_on("refs")))["second order"]
+    assert 100 * unheld_share(ways) <= CEILINGS[spec.name]["second order"]
 
 
 @pytest.mark.slow
 @each_spec
 def test_the_share_that_no_number_holds_does_not_grow(spec, report_on):
-    (cell,) = (
-        c for c in report_on("refs").cells if (c.dtype, c.semantics) == ("float32", "stable")
-    )
-    quantities = by_quantity(cell.passes)
+    quantities = by_quantity(passes_of(report_on("refs")))
     if spec.name in NAN_AT_OVERFLOW:  # The test above has these elements.
         quantities["second order"][Way.EXACT] += quantities["second order"].pop(Way.LOST_STEP)
     assert len(quantities) == 4
