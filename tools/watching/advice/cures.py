@@ -38,6 +38,7 @@ _GUARDS = (
     "x.clamp(min={eps})",
     "x.masked_fill(x == 0, {eps})",
     "x.clamp(-1 + {eps}, 1 - {eps})",
+    "x.clamp({eps}, 1 - {eps})",
     "x.clamp(min=1 + {eps})",
 )
 
@@ -197,7 +198,7 @@ class _FailedStep:
             return 0, []
         was = self._failure.outputs[op][0]
         eps = {torch.float16: "1e-3", torch.bfloat16: "1e-2"}.get(was.dtype, "1e-6")
-        ceilings = [f"x.clamp(max={n})" for n in (20, 5) if origin.fits or "exp" in origin.op]
+        ceilings = [f"x.clamp(max={n})" for n in (20, 5) if re.match("exp|cosh|sinh", origin.op)]
         found: list[tuple[float, int, Cure]] = []
         for guard in [*(guard.format(eps=eps) for guard in _GUARDS), *ceilings]:
             for position, x in enumerate(map(self._failure.read, op.args)):

@@ -7,12 +7,12 @@ import torch
 from ..nans.faults import Fault, How
 
 CONVENTION = (
-    "Such a point then gets a convention: an infinite slope counts as 0, and what has no weight "
-    "adds nothing."
+    "Such a point then gets a convention: an infinite or undefined slope counts as 0, and what has "
+    "no weight adds nothing."
 )
 DIVERGED = (
-    "this overflows float32 after steps that did not, so training has most likely diverged. Lower "
-    "the learning rate, or clip the gradients."
+    "this overflows float32 after steps that did not. If the loss had been growing, training has "
+    "diverged. Lower the learning rate, or clip the gradients. If not, look for extreme data."
 )
 TOO_NARROW = (
     "the true numbers are finite, but one on the way overflows, underflows or is rounded off. Run "
@@ -52,7 +52,7 @@ _BY_OP: dict[str, tuple[str, str | None]] = {
         None,
     ),
     r"^addcdiv=nan optimizer": (
-        "the optimizer's eps is 0 in this dtype. Keep the parameters in float32.",
+        "the optimizer's eps is 0 in this dtype. Raise it, or keep float16 parameters in float32.",
         None,
     ),
     r"^atanh=-?inf": (
