@@ -45,10 +45,13 @@ _GUARDS = (
 
 def advise(replay: Replay | None, faults: Sequence[Fault]) -> list[tuple[Fault, Cure]]:
     """Each fault of a failed step, traced further back if need be, and its cure."""
-    failure = replay.run(Change()) if replay else None
-    if replay is None or failure is None or failure.is_finite:
-        return [(fault, Cure(hints.untried(fault))) for fault in faults]
-    step = _FailedStep(replay, failure)
+    with contextlib.suppress(Exception):  # The failure is reported even if no experiment can run.
+        if replay and (failure := replay.run(Change())) and not failure.is_finite:
+            return _tried(_FailedStep(replay, failure), faults)
+    return [(fault, Cure(hints.untried(fault))) for fault in faults]
+
+
+def _tried(step: "_FailedStep", faults: Sequence[Fault]) -> list[tuple[Fault, Cure]]:
     faults = [step.traced_back(fault) for fault in faults]
     proposals = [list(step.proposals(fault)) for fault in faults]
     cures = [next((c for c in mine if step.works(c)), None) for mine in proposals]

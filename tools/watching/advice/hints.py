@@ -103,7 +103,7 @@ def general(origin: Fault) -> str:
     if origin.may_be_mask:
         return "the infinity is used as a number. Leave these elements out first, by indexing."
     if origin.how is not How.MADE:
-        return "drop these elements before they are used, or replace them, as with nan_to_num."
+        return "drop these elements before they are used, or zero them with nan_to_num(0, 0, 0)."
     if origin.fits is torch.float64 and origin.step > 1:
         return DIVERGED
     if origin.fits is not None:
