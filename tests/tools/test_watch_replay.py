@@ -44,7 +44,6 @@ def failing(written, mask=torch.bool):
     x = leaf(FAILS_AT.get(written, [200, 199]))
     y = torch.tensor([0.0, 2.0] if "log(x)" in written else [200.0, 201.0])
     formula = f"1 / ({written})" if written == "1 - sigmoid(x)" else written
-    formula = f"({written}) ** 0.5" if written[1:] == " / (1 + exp(x))" else formula
     return program(formula), (x, y, torch.tensor([0, 1], dtype=mask))
 
 

@@ -55,6 +55,10 @@ def _tried(step: "_FailedStep", faults: Sequence[Fault]) -> list[tuple[Fault, Cu
     faults = [step.traced_back(fault) for fault in faults]
     proposals = [list(step.proposals(fault)) for fault in faults]
     cures = [next((c for c in mine if step.works(c)), None) for mine in proposals]
+    if any(cures) and not all(cures):  # One change is enough, so the other fault does not matter.
+        solved = next((fault, cure) for fault, cure in zip(faults, cures, strict=True) if cure)
+        if solved[1].change:
+            return [solved] * len(faults)
     if not any(cures):  # Several faults may need a change each.
         together = itertools.islice(itertools.product(*proposals), 40 * (len(faults) > 1))
         cures = list(next((each for each in together if step.works(*each)), cures))
@@ -73,6 +77,7 @@ def _and_use(cure: Cure) -> Cure:
 class _FailedStep:
     def __init__(self, replay: Replay, failure: Run) -> None:
         self._replay, self._failure = replay, failure
+        self._is_loss_finite = all(x.isfinite().all() for x in failure.values)
         self._is_finite: dict[Change, bool] = {}
 
     def works(self, *cures: Cure) -> bool:
@@ -203,7 +208,9 @@ class _FailedStep:
         eps = {torch.float16: "1e-3", torch.bfloat16: "1e-2"}.get(was.dtype, "1e-6")
         ceilings = [f"x.clamp(max={n})" for n in (20, 5) if re.match("exp|cosh|sinh", origin.op)]
         found: list[tuple[float, int, Cure]] = []
-        for guard in [*(guard.format(eps=eps) for guard in _GUARDS), *ceilings]:
+        # If only a gradient has failed, the slope there may matter, and a clamp would make it 0.
+        guards = ["x + {eps}"] * self._is_loss_finite + [*_GUARDS, *ceilings]
+        for guard in (guard.format(eps=eps) for guard in guards):
             for position, x in enumerate(map(self._failure.read, op.args)):
                 with contextlib.suppress(RuntimeError, AttributeError):
                     moved = (evaluated(guard, x=x) - x).abs().nan_to_num(0, 0, 0)
@@ -217,7 +224,8 @@ class _FailedStep:
                         which = ("first ", "second ", "third ")[position] * (len(op.args) > 1)
                         text = hints.GUARD.format(guard=guard, which=which, op=origin.op)
                         change = _only(ops, functools.partial(_guarded, guard, position))
-                        found.append((moved.max().item(), len(found), Cure(text, change)))
+                        shift = max(moved.max().item(), 2 * float(eps))
+                        found.append((shift, len(found), Cure(text, change)))
         found = sorted(found)[: 2 if ceilings else 1]
         return found[0][0] if found else 0, [cure for *_, cure in found]
 
@@ -233,8 +241,8 @@ class _FailedStep:
 
             return run.call(op, swap)
 
-        is_dropped = all(x.isfinite().all() for x in self._failure.values)
-        if is_dropped and fault.origin.node is None and not (cure.change and cure.change.block):
+        is_dropped = self._is_loss_finite and fault.origin.node is None
+        if is_dropped and not (cure.change and cure.change.block):
             self._replay.run(_USE.plus(Change((followed,))))
         if not spoilt or spoilt[0] in self._ops_of(fault.origin):
             return ""

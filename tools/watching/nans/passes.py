@@ -180,7 +180,8 @@ class Judge:
             self._verdicts[_key(fault)].passes += 1
 
     def verdicts(self) -> list[Verdict]:
-        verdicts = list(self._verdicts.values())
+        # Advice may have traced two faults back to one.
+        verdicts = list({_key(v.fault): v for v in self._verdicts.values()}.values())
         is_scaled = self._tracer.saw_scaler and self._saw_clean_pass
         for verdict in verdicts:
             verdict.is_harmless = is_scaled and _is_overflow(verdict.fault, verdict.reached)
