@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from formula_support import (
     assert_true,
     compiled,
+    exported,
     rewritten,
     stabilized,
     with_gradients,
@@ -356,6 +357,17 @@ def test_index_add_in_core_aten_ops():
 
     exact = with_gradients(loss, X.double())
     assert_true(with_gradients(stabilized(loss, X, core=True, dynamic=False), X), exact)
+
+
+@pytest.mark.slow
+def test_a_zero_keeps_its_gradient_after_decomposing():
+    def loss(x, w):
+        return (w * exp(x) / (w * exp(x)).sum(1, keepdim=True) + w).log1p()
+
+    w = torch.eye(2, 3)
+    module = decomps.stabilize(exported(loss, X / 2, w)).run_decompositions().module()
+    got = with_gradients(lambda *xs: module([*xs]), X / 2, w)
+    assert_true(got, with_gradients(loss, X.double() / 2, w.double()))
 
 
 def test_stabilize_names_what_it_takes():

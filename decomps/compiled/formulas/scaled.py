@@ -59,8 +59,11 @@ class Scaled:
 
     def size(self) -> Term:
         """Roughly `log(abs(value))`, with no gradient."""
-        size = self.exponent.apply("detach")
-        return size + self.factor.apply("detach").apply("abs").apply("log") if self.factor else size
+        if self.factor is None:
+            return self.exponent.apply("detach")
+        # `run_decompositions` drops a `detach`. The `where` then keeps out the 0 / 0 of the log.
+        magnitude = where(self.factor.equals(0), 0, self.factor).apply("abs")
+        return (self.exponent + magnitude.apply("log")).apply("detach")
 
     def shifted(self, shift: Term | None = None) -> Term:
         """The value times `exp(-shift)`."""
