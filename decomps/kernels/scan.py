@@ -75,14 +75,22 @@ class LogCumSumExp(FastPath):
         return Result(value, lambda upstream, x: [gradient(upstream, x, dim, shows)])
 
 
-def _showing_overflow(x: Tensor, gradient: Tensor) -> Tensor:
-    return where(all_of(x == math.inf, gradient != 0), math.nan, gradient)
+def _spoilt(upstream: Tensor, x: Tensor, level: Tensor, dim: int) -> Tensor:
+    """The NaN of a row, if a result that is NaN has an upstream gradient."""
+    reached = prims.sum(where(level == level, 0, prims.abs(upstream)), [dim]) != 0
+    return all_of(x != x, reached)
+
+
+def _visibly(spoilt: Tensor, x: Tensor, gradient: Tensor, shows_overflow: bool) -> Tensor:
+    if shows_overflow:
+        spoilt = prims.any_of(spoilt, all_of(x == math.inf, gradient != 0))
+    return where(spoilt, math.nan, gradient)
 
 
 def _by_doubling(upstream: Tensor, x: Tensor, dim: int, shows_overflow: bool) -> Tensor:
     level = running_maximum(x, dim)
-    # From a NaN on, the results pass no gradient, so that they spoil none of the earlier ones.
-    live = level > -math.inf
+    # From a NaN on, the results pass no gradient to the earlier elements.
+    live, spoilt = level > -math.inf, _spoilt(upstream, x, level, dim)
     terms, level = weight(x, level), where(level == level, level, math.inf)
     shares = where(live, upstream / running_sum(terms, level, dim), 0)
     # An element's gradient sums the shares of the later results, each brought to its level.
@@ -90,7 +98,7 @@ def _by_doubling(upstream: Tensor, x: Tensor, dim: int, shows_overflow: bool) ->
     flipped = [prims.take(y, dim, backwards) for y in (shares, -level)]
     later = prims.take(running_sum(flipped[0], flipped[1], dim), dim, backwards)
     gradient = where(terms > 0, terms * later, 0)
-    return _showing_overflow(x, gradient) if shows_overflow else gradient
+    return _visibly(spoilt, x, gradient, shows_overflow)
 
 
 def _scan(x: Tensor, dim: int) -> Tensor:
@@ -104,8 +112,8 @@ def _in_float64(x: Tensor, dim: int) -> Tensor:
 
 def _by_atens_scan(upstream: Tensor, x: Tensor, dim: int, shows_overflow: bool) -> Tensor:
     level = torch.cummax(x, dim).values
-    # From a NaN on, the results pass no gradient, so that they spoil none of the earlier ones.
-    live = level > -math.inf
+    # From a NaN on, the results pass no gradient to the earlier elements.
+    live, spoilt = level > -math.inf, _spoilt(upstream, x, level, dim)
     x, level = (cast(where(live, y, -math.inf), torch.float64) for y in (x, level))
     terms = _without_offsets(x, level, dim)
     result = _scan(terms, dim)
@@ -115,11 +123,11 @@ def _by_atens_scan(upstream: Tensor, x: Tensor, dim: int, shows_overflow: bool) 
     signed = torch.stack([where(mask, -math.inf, sizes) for mask in (upstream <= 0, upstream >= 0)])
     sums = prims.exp(_scan(signed.flip(dim + 1), dim + 1).flip(dim + 1) + terms)
     gradient = where(x == -math.inf, 0, cast(sums[0] - sums[1], torch.float32))
-    return _showing_overflow(x, gradient) if shows_overflow else gradient
+    return _visibly(spoilt, x, gradient, shows_overflow)
 
 
 def _without_offsets(x: Tensor, level: Tensor, dim: int) -> Tensor:
-    """A row with the same weights, whose running maximum is finite and rises in small tuning."""
+    """A row with the same weights, whose running maximum is finite and rises in small steps."""
     before = prims.first(prims.pad(level, dim, 1, -math.inf), dim, x.shape[dim])
     rise = gaps(level, before)
     return gaps(x, level) + torch.cumsum(where(prims.abs(rise) > _CHASM, _CHASM, rise), dim)

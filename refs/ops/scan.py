@@ -12,7 +12,7 @@ from ..compat.tracing import is_symbolic, known
 from ..core import rowwise, variant
 from ..core.promotion import COMPLEX, FLOATS
 from ..prims import all_of, any_of, exp, floor, frozen, isfinite, isnan, log, log1p, real, where
-from .overflow import shows_overflow, with_nan_slope
+from .overflow import magnified, shows_overflow, with_nan_slope
 
 _LONGEST_ROW = 2**36
 """Where unrolling stops for a symbolic length with no upper bound. Such a row has 256 GiB."""
@@ -47,6 +47,8 @@ def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     # At a level of +inf, `rest` counts the other +inf. `floor` makes constants of these limits.
     # Unless the count is frozen, forward mode multiplies its tangent of 0 by that +inf.
     limit = where(maximum == math.inf, maximum / (frozen(floor(rest)) + 1), floor(maximum))
+    # A result of NaN passes on a gradient that is not finite, so that an optimizer can tell.
+    limit = where(isnan(maximum), magnified(maximum), limit)
     return where(finite, where(has_leader, peak, level) + log1p(excess), limit)
 
 

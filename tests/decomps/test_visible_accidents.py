@@ -75,6 +75,15 @@ def test_an_overflow_is_nan_unless_the_limit_is_asked_for(route, semantics):
     torch.testing.assert_close(list(got), wanted, equal_nan=True)
 
 
+@pytest.mark.parametrize("route", ROUTES[:3])
+def test_a_nan_in_a_scan_shows_in_the_gradient_unless_it_is_dropped(route):
+    x = leaf([[1, nan, 2]] * 2)
+    result = by_route(route, lambda module, x: module.logcumsumexp(x, 1))(x)
+    result.backward(T([[1.0, 0, 1], [1, 0, 0]]))
+    assert not x.grad[0].isfinite().all()
+    assert x.grad[1].tolist() == [1, 0, 0]
+
+
 @pytest.mark.parametrize("upstream", [1e-45, -1e-45, 1, 3e38])
 def test_no_upstream_is_too_small_to_show_an_overflow(semantics, upstream):
     x = leaf([inf, 0])
