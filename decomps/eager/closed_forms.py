@@ -63,9 +63,7 @@ def by_aten(path: FastPath, args: Sequence[Any], kernel: Callable[..., Tensor]) 
 @functools.cache
 def _cast_for(op: Op[...]) -> Callable[[Tensor, torch.dtype], Tensor]:
     """The backward of `to` refuses a sparse gradient. So does a backward kernel of aten's."""
-    if not isinstance(op.signature, elementwise) or hasattr(
-        torch.ops.aten, f"{op.aten[0]}_backward"
-    ):
+    if not isinstance(op.signature, elementwise) or path_of(op).has_backward_kernel:
         return lambda x, dtype: x.to(dtype=dtype)
     return lambda x, dtype: torch.full_like(x, -0.0, dtype=dtype).add_(x)
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ from ..compat.aten_kernels import unhooked
 from .eager_math import ZERO_KEEPS_ITS_SIGN, aten, rounded, where_marked
 from .interface import FastPath, Gradients, Result, fast_path
 from .reading import FEW, avoids, finite_values, surely_above, surely_finite, within
-from .selection import linked_to, to_the_larger
+from .selection import to_the_larger
 from .tuning import Tuning
 
 _between_numbers = unhooked(aten.clamp.default)
@@ -97,9 +97,6 @@ class Hardtanh(Clamp):
         if compares_unrounded and (rounded(min, x.dtype), rounded(max, x.dtype)) != (min, max):
             return None
         return _by_numbers(x, min, max, keeps_tie=False)
-
-    def adjust_upstream(self, call: Call) -> Callable[[Tensor], Tensor]:
-        return linked_to(call.arguments["input"])
 
     def traced(self, tuning: Tuning, call: Call, x: Tensor, *numbers: Any) -> Result | None:
         if has_unrounded_corners(call):

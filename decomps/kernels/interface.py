@@ -128,7 +128,12 @@ class FastPath:
 
     def adjust_upstream(self, call: Call) -> Callable[[Tensor], Tensor | None] | None:
         """Where the definition's backward differs from torch's in kind, a hook that evens them."""
-        return None
+        return linked_to(call.tensors()[0]) if self.has_backward_kernel else None
+
+    @functools.cached_property
+    def has_backward_kernel(self) -> bool:
+        """Whether torch's gradient is a kernel of aten's, rather than a formula in other ops."""
+        return any(hasattr(torch.ops.aten, f"{name}_backward") for name in self.op.aten)
 
     # Compiled code.
 
@@ -184,6 +189,12 @@ def node_class(base: type[torch.autograd.Function], op: Op[...]) -> Any:
     mark = "rowwise" if path_of(op).is_rowwise else "elementwise"
     mark = "selects" if op.signature.is_selection() else mark
     return type(op.name.title().replace("_", ""), (base,), {mark: True})
+
+
+def linked_to(x: Tensor) -> Callable[[Tensor], Tensor]:
+    """Where an op is linear, torch's gradient can still be differentiated by `x`, and gives 0."""
+    zero = x.unsqueeze(0)[:0].sum()
+    return lambda upstream: upstream - zero if torch.is_grad_enabled() else upstream
 
 
 def with_tensors(args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:

@@ -53,7 +53,10 @@ class LogSumExp(FastPath):
             result = rough_exp(gap, out=gap).mul_(
                 share if is_finite else _in_limits(maximum, share)
             )
-            if semantics.overflow != "limit" and not is_finite:
+            # Rows of -inf are common, and should not pay for this.
+            if semantics.overflow != "limit" and not (
+                is_finite or surely_above(-maximum, -math.inf)
+            ):
                 result.masked_fill_((x == math.inf) & (upstream != 0), math.nan)
             return [result]
 

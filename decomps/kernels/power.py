@@ -24,10 +24,9 @@ from ...refs.prims import (
 from ...refs.semantics import Semantics
 from ..compat.aten_kernels import unhooked
 from .eager_math import aten, in_float32, in_slabs, rounded, square_root, where_above
-from .interface import FastPath, Gradients, Result, fast_path
+from .interface import FastPath, Gradients, Result, fast_path, linked_to
 from .plain_power import has_product_form, lowered_pow, product_power
 from .reading import may_read, surely_above, surely_finite, within
-from .selection import linked_to
 from .tuning import Tuning
 
 _pow = unhooked(aten.pow.Tensor_Tensor)

@@ -17,7 +17,7 @@ from ...refs.prims import (
 from ...refs.semantics import Semantics
 from ..compat.aten_kernels import unhooked
 from .eager_math import ZERO_KEEPS_ITS_SIGN, aten, where_above, where_marked
-from .interface import FastPath, Gradients, Result, fast_path
+from .interface import FastPath, Gradients, Result, fast_path, linked_to
 from .reading import avoids, surely_above
 from .tuning import Tuning
 
@@ -64,12 +64,6 @@ def to_the_larger(upstream: Tensor, needed: tuple[bool, bool], a: Tensor, b: Ten
     share = torch.add(*wins)
     torch.div(upstream, share, out=share)
     return [where_marked(w, share) if need else None for w, need in zip(wins, needed, strict=True)]
-
-
-def linked_to(x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Where an op is linear, torch's gradient can still be differentiated by `x`, and gives 0."""
-    zero = x.unsqueeze(0)[:0].sum()
-    return lambda upstream: upstream - zero if torch.is_grad_enabled() else upstream
 
 
 @fast_path(relu)
