@@ -10,7 +10,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from ...refs.compat.missing_api import uses_private_api
 
-_IDLE_KEYS = ("ADInplaceOrView", "BackendSelect", "Autograd", "Autocast")
+_IDLE_KEYS = ("ADInplaceOrView", "BackendSelect", "Autograd", "Autocast", "VmapMode")
 _DENSE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "Meta")
 _are_plain: dict[int, bool] = {}
 

@@ -44,6 +44,15 @@ def sound_caches(graph: GraphModule, fingerprint: str) -> Iterator[None]:
         yield
 
 
+def inputs_with_history(graph: GraphModule) -> list[torch.Tensor]:
+    """If an input of Dynamo's graph has a gradient function, all that may have one in some call."""
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    tracked = [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
+    if all(x.is_leaf for x in tracked):
+        return []
+    return [x for x in tracked if not isinstance(x, torch.nn.Parameter)]
+
+
 @uses_private_api
 def _with_salt(settings: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
     from torch._inductor import config

@@ -15,7 +15,7 @@ from ...refs.core import loss
 from ...refs.core.evaluators import Evaluator
 from ...refs.semantics import Semantics
 from ..choices import Choice
-from ..compat.compilers import allowing_retained_graphs, sound_caches
+from ..compat.compilers import allowing_retained_graphs, inputs_with_history, sound_caches
 from ..compat.dispatcher import Kernel, hooked_while_tracing, tracing_context
 from ..compat.graphs import keep_in_backward_graph
 from ..eager.overrides import overrides, refs_take
@@ -127,13 +127,14 @@ class Plan:
             result = kernels[op](*args, **kwargs)
             return stock(*args, **kwargs) if result is NotImplemented else result
 
+        joined = inputs_with_history(graph) if self.strong_zeros else []
         with (
-            sound_caches(graph, self.fingerprint),
+            sound_caches(graph, f"{self.fingerprint} {len(joined)}"),
             allowing_retained_graphs(),
             blocks.holding(None),
             _in_force.holding(self),
             evaluator.active(),
             hooked_while_tracing(kernels, hook),
-            traced_for_us(self.strong_zeros),
+            traced_for_us(self.strong_zeros, joined),
         ):
             yield

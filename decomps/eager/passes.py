@@ -5,8 +5,10 @@ import collections
 import contextlib
 import functools
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from ...refs.compat import nodes
 from ...refs.compat.engine import Request, ThreadState, on_fake_tensors
@@ -50,15 +52,30 @@ def follow_backward_passes(strong_zeros: bool) -> None:
 
 
 @contextlib.contextmanager
-def traced_for_us(strong_zeros: bool) -> Iterator[None]:
-    """The backward graph that AOTAutograd traces in here is ours, with or without strong zeros."""
+def traced_for_us(strong_zeros: bool, joined: Sequence[Tensor]) -> Iterator[None]:
+    """The backward graph that AOTAutograd traces in here is ours, with or without strong zeros.
+
+    Gradients that may be for one of `joined` tell the code before the graph about its masks.
+    """
     follow_backward_passes(strong_zeros)
+
+    def signs(gradient: Tensor) -> bool:
+        alike = (
+            zip(x.shape, gradient.shape, strict=True) for x in joined if x.ndim == gradient.ndim
+        )
+        return any(not any(_differ(*pair) for pair in sizes) for sizes in alike)
+
+    terms = Terms(strong_zeros, around_rules=in_backward_graph, signs=signs if joined else None)
     with (
-        _traced_graph.holding((tracing_context(), strong_zeros)),
+        _traced_graph.holding((tracing_context(), terms)),
         passes.recording_while_tracing(),
-        nodes.noting_strong_zeros() if strong_zeros else contextlib.nullcontext(),
+        nodes.noting_strong_zeros(bool(joined)) if strong_zeros else contextlib.nullcontext(),
     ):
         yield
+
+
+def _differ(a: object, b: object) -> bool:
+    return isinstance(a, int) and isinstance(b, int) and a != b
 
 
 def _steer(request: Request, run: Callable[[Terms], Any]) -> Any:
@@ -77,9 +94,8 @@ def _terms() -> Terms:
     context = tracing_context()
     if context is not None or on_fake_tensors():
         # Inductor traces its patterns in mid-compile, and keeps them for stock compiles too.
-        ours, strong_zeros = _traced_graph.get() or (False, False)
-        covers = strong_zeros and (ours is None or ours is context)
-        return Terms(covers, around_rules=in_backward_graph)
+        ours, terms = _traced_graph.get() or (False, None)
+        return terms if ours is None or ours is context else Terms(around_rules=in_backward_graph)
     settings = in_force.on_strong_zeros()
     if settings is not None:
         return Terms(bool(settings.strong_zeros), settings.by_name, warn_once)

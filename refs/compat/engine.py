@@ -23,8 +23,8 @@ class Request(NamedTuple):
     edges: Sequence[tuple[Node, int]]
     """Where it starts: a node, and which of its results."""
     seeds: Sequence[Tensor | None]
-    has_inputs: bool
-    """Only some gradients are wanted, and so only some nodes will run."""
+    inputs: Sequence[Any]
+    """If there are any, only their gradients are wanted, and so only some nodes will run."""
     makes_graph: bool
     run: Callable[[], Any]
 
@@ -59,7 +59,7 @@ def wrap_backward_passes(wrapper: Callable[[Request], Any]) -> None:
             edges = [(x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr) for x in tensors]
             given = (tensors, grad_tensors, keep_graph, create_graph, inputs, *args)
             run = functools.partial(stock, self, *given, **kwargs)
-            return wrapper(Request(edges, grad_tensors, bool(inputs), create_graph, run))
+            return wrapper(Request(edges, grad_tensors, inputs or (), create_graph, run))
 
     hide_from_dynamo(Engine.run_backward)
     before, torch.autograd.Variable._execution_engine = (

@@ -72,6 +72,7 @@ _SELECTIONS = _names(
     "select_scatter slice_scatter diagonal_scatter copy fill zero triu tril constant_pad_nd "
     "embedding nll_loss nll_loss2d native_dropout nansum nan_to_num topk kthvalue median "
     "nanmedian cummax cummin max_pool2d_with_indices relu threshold hardshrink softshrink "
+    "max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d pack_padded_sequence "
     "hardsigmoid clamp clamp_min clamp_max hardtanh max min maximum minimum fmax fmin floor ceil "
     "round trunc sign"
 )
@@ -110,16 +111,18 @@ _SMOOTH = (_EXPONENTIALS | _FACTORS.keys()) | _names(
 _BOUNDS = ("min", "max", "min_val", "max_val", "threshold", "lambd")
 _NARROWER = {torch.double: torch.float, torch.long: torch.int, torch.cdouble: torch.cfloat}
 
-with_strong_zeros: weakref.WeakSet[type] = weakref.WeakSet()
-"""The classes of compiled nodes whose backward graphs were traced with strong zeros."""
+with_strong_zeros: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+"""The classes of compiled nodes whose backward graphs were traced with strong zeros, and for each,
+whether the signs of the zeros that it gives tell a mask's from arithmetic's."""
 
 
 @contextlib.contextmanager
-def noting_strong_zeros() -> Iterator[None]:
+def noting_strong_zeros(signs_zeros: bool) -> Iterator[None]:
     """AOTAutograd makes a node class for each graph, also for one that it finds in its cache."""
     before = set(BackwardCFunction.__subclasses__())
     yield
-    with_strong_zeros.update(set(BackwardCFunction.__subclasses__()) - before)
+    made = set(BackwardCFunction.__subclasses__()) - before
+    with_strong_zeros.update(dict.fromkeys(made, signs_zeros))
 
 
 @functools.cache
@@ -287,6 +290,10 @@ def scales_by_a_number(node: Node) -> bool:
     else:
         return False
     return isinstance(factor, (int, float)) and 1e-4 < abs(factor) < 1e4  # As float16 holds.
+
+
+def adds_a_constant(node: Node) -> bool:
+    return is_a(node, "add", "sub", "rsub") and sum(bool(n) for n, _ in node.next_functions) == 1
 
 
 def upstream_of(node: Node, value: float) -> list[Tensor]:

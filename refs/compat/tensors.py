@@ -52,6 +52,12 @@ def has_own_rules(x: Tensor) -> bool:
     )
 
 
+@uses_private_api
+def whole_of(x: Tensor) -> Tensor:
+    """The tensor of which `x` is a view, or `x`."""
+    return x if x._base is None else x._base
+
+
 def is_ordinary(x: Tensor) -> bool:
     """Whether it is a dense tensor of the usual floats, on which every primitive works."""
     is_dense = x.layout is torch.strided and not x.is_nested

@@ -54,11 +54,20 @@ class Carrier:
         if seed is None or not is_ordinary(seed) or seed.requires_grad:
             marks = in_use(True)
         elif self._is_traced:
-            # It may be any gradient of the eager code around the graph: see `_signed`.
-            marks = in_use((seed != 0) | (seed.real.reciprocal() < 0))
+            marks = _by_signs(seed)  # It may be any gradient of the eager code around the graph.
         else:
             marks = in_use(settled(seed != 0)) if known is None else _looked_up(seed, known)
         self._mark(edge, marks)
+
+    def signed(self, input: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """The gradient that a traced graph gives for `input`, for the eager code before it."""
+        for (node, place), marks in self._marks.items():
+            if getattr(node, "variable", None) is input or (node, place) == (
+                input.grad_fn,
+                input.output_nr,
+            ):
+                return _signed(gradient, marks.used)
+        return _signed(gradient, True)
 
     def of_leaves(self) -> Known:
         leaves = ((node, m) for (node, _), m in self._marks.items() if hasattr(node, "variable"))
@@ -111,7 +120,7 @@ class Carrier:
         node = visit.node
         kind = Kind.SUM if nodes.scales_by_a_number(node) else self._found[node]
         calls = node.metadata.get(END, ())
-        if kind in ARITHMETIC or kind is Kind.OTHER or calls:
+        if calls or kind in ARITHMETIC or kind is Kind.OTHER or linear.multiplies(node):
             visit.marks = list(map(self._with_nonzero, visit.upstream, visit.marks))
         for call in calls:
             if (upstream := visit.upstream[call.output]) is not None:
@@ -121,9 +130,14 @@ class Carrier:
             end = (self._ends.get if self._waiting[operand.call] else self._ends.pop)(
                 operand.call, None
             )
-            return pointwise.of_operand(visit, operand, *end) if end else {}
+            if end:  # A second derivative goes through the call's own nodes, and not its result.
+                return pointwise.of_operand(visit, operand, *end)
         if kind in _RULES:
             return _RULES[kind](visit)
+        if nodes.with_strong_zeros.get(type(node)):
+            inner = (child and nodes.kind_of(type(child)) for child, _ in node.next_functions)
+            is_leaf = [kind is Kind.LEAF for kind in inner]
+            return {p: _by_signs(x).map(settled) for p, x in visit.given() if not is_leaf[p]}
         return {place: _looked_up(x, known) for place, x in visit.given()}
 
     def _with_nonzero(self, upstream: Tensor | None, marks: Marks) -> Marks:
@@ -149,8 +163,12 @@ def _beside(x: Tensor, mask: Mask) -> Mask:
     return mask if isinstance(mask, bool) or mask.device == x.device else mask.to(x.device)
 
 
+def _by_signs(gradient: Tensor) -> Marks:
+    return in_use((gradient != 0) | (gradient.real.reciprocal() < 0))
+
+
 def _signed(gradient: Tensor | None, used: Mask) -> Tensor | None:
-    """For a compiled graph, which takes no marks: a mask's zero is +0, and arithmetic's is -0."""
+    """No marks cross the edge of a compiled graph: a mask's zero is +0, and arithmetic's is -0."""
     if gradient is None or not is_ordinary(gradient) or at(gradient, 0) is False:
         return gradient
     return torch.where(gradient == 0, filled(gradient.new_zeros(()), used, -0.0), gradient)

@@ -8,6 +8,7 @@ import torch
 
 from ..compat import nodes
 from ..compat.dtensors import is_partial
+from ..compat.nodes import Node
 from ..compat.tensors import is_ordinary
 from .marks import Marks, Mask, both, fits, in_use, onto, settled, ties_among, without
 from .repairs import Found, Visit, seed, summed
@@ -15,6 +16,9 @@ from .repairs import Found, Visit, seed, summed
 
 def of_sum(visit: Visit) -> Found:
     marks = visit.marks[0]
+    if nodes.adds_a_constant(visit.node):
+        # Only by chance would the sum lie on 0, so a `relu` further on has dropped what it seems to.
+        marks = marks._replace(used=marks.unclipped)
     return {p: marks.map(functools.partial(onto, shape=x.shape)) for p, x in visit.given()}
 
 
@@ -38,8 +42,12 @@ def of_selection(visit: Visit) -> Found:
     rivals = nodes.rivals(visit.node) if len(found) > 1 else []
     for place, ties in ties_among({p: rivals[p] for p in found} if rivals else {}).items():
         found[place] = at_ties(found[place], both(used, ties), rivals[place].shape)
-    multiplies = nodes.is_a(visit.node, "nativedropout", "nansum", "nantonum")
-    return visit.clear_unused(found) if multiplies else found
+    return visit.clear_unused(found) if multiplies(visit.node) else found
+
+
+def multiplies(node: Node) -> bool:
+    """Whether it selects by multiplying."""
+    return nodes.is_a(node, "nativedropout", "nansum", "nantonum")
 
 
 def at_ties(marks: Marks, ties: Mask, shape: Sequence[int]) -> Marks:

@@ -133,7 +133,7 @@ def over_rows(mask: Mask, upstream: Tensor, ndim: int, dims: Sequence[int]) -> M
         return mask
     if upstream.ndim == ndim:
         return any_over(mask, [dim - ndim for dim in dims])
-    mask = mask[(None,) * (upstream.ndim - mask.ndim)]
+    mask = mask.reshape(*[1] * (upstream.ndim - mask.ndim), *mask.shape)
     for dim in dims:
         mask = mask.unsqueeze(dim)
     return mask

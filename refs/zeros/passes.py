@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from .. import prims
 from ..compat import engine, nodes, saved
 from ..compat.engine import Request, ThreadState
 from ..compat.nodes import Gradients, Kind, Node
+from ..compat.tensors import whole_of
 from .calls import START
 from .carrying import Carrier, Known
 from .screening import ARITHMETIC, Verdict, screen
@@ -33,6 +35,8 @@ class Terms:
     """A part of the graph that cannot have them is an error."""
     warn: Callable[[str], None] = warnings.warn
     around_rules: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    signs: Callable[[Tensor], bool] | None = None
+    """The inputs of a traced graph whose gradients carry their marks in the signs of their zeros."""
 
 
 def _by_default(request: Request, run: Callable[[Terms], Any]) -> Any:
@@ -48,6 +52,9 @@ may_meet_us = False
 
 _current = ThreadState("primrefs.pass")
 _records = ThreadState("primrefs.records")
+_computed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""Gradients that a pass has given. A pipeline starts its next pass from one, whose zeros are then
+not known to be a mask's, as those of any other first upstream are."""
 
 
 def follow(walks: bool = True) -> None:
@@ -153,7 +160,12 @@ class _Pass:
             for handle in self._handles:
                 handle.remove()
         self._finish(result)
-        return result
+        if self._terms.signs is None or self._carrier is None or not result:
+            return result
+        sign, wants = self._carrier.signed, self._terms.signs
+        with self._terms.around_rules():
+            pairs = zip(self._request.inputs, result, strict=True)
+            return tuple(sign(x, g) if g is not None and wants(g) else g for x, g in pairs)
 
     def _cures(self, node: Node) -> bool:
         covers = self._terms.covers
@@ -181,7 +193,7 @@ class _Pass:
             return None if verdict is Verdict.SMOOTH else self._aside(self._hook, verdict, upstream)
 
     def _look(self) -> Verdict:
-        enters = engine.will_run if self._request.has_inputs else None
+        enters = engine.will_run if self._request.inputs else None
         found = self._found = self._cured = dict(walk(self._roots, enters))
         if self._terms.covers is not True:
             self._cured = {n: k for n, k in found.items() if k is not Kind.LEAF and self._cures(n)}
@@ -204,7 +216,8 @@ class _Pass:
     def _hook(self, verdict: Verdict, upstream: Gradients) -> Gradients | None:
         carrier = self._carrier = Carrier(self._found, self._cured, verdict, self._is_traced)
         for edge, seed in zip(self._request.edges, self._request.seeds, strict=False):
-            carrier.start(edge, seed, self._known)
+            is_computed = seed is not None and id(whole_of(seed)) in _computed
+            carrier.start(edge, seed, [] if is_computed and self._known is None else self._known)
         before, after = (functools.partial(self._aside, f) for f in (carrier.before, carrier.after))
         for node, kind in self._found.items():
             if kind is not Kind.LEAF:
@@ -216,11 +229,16 @@ class _Pass:
     def _finish(self, result: Any) -> None:
         if self._carrier and self._is_guest and self._known is not None:
             self._known += self._carrier.of_leaves()
-        if self._request.makes_graph and self._cured:
+        makes_graph = self._request.makes_graph and bool(self._cured)
+        leaves = (getattr(n, "variable", None) for n, k in self._found.items() if k is Kind.LEAF)
+        wanted = (x for x in leaves if x is not None and (makes_graph or type(x) is Tensor))
+        gradients = [g for g in result or (x.grad for x in wanted) if g is not None]
+        if not self._is_traced:
+            _computed.update((id(x), x) for x in map(whole_of, gradients))
+        if makes_graph:
             # The new nodes may have been made on a device's thread, and outside any block.
             old = {child for node in self._found for child, _ in node.next_functions}
-            leaves = (node for node in self._found if hasattr(node, "variable"))
-            cure_for_good(result or [leaf.variable.grad for leaf in leaves], old | self._roots)
+            cure_for_good(gradients, old | self._roots)
         if self._carrier and self._carrier.is_stuck:
             self._notices.add(
                 "a NaN that a mask drops may have stayed, since saved-tensor hooks hide what its "

@@ -44,7 +44,8 @@ class Visit:
 
     @functools.cached_property
     def may_hold_nan(self) -> bool:
-        return any(may_hold_nan(x) for _, x in self.given())
+        """Or may their derivatives, if one is to follow."""
+        return torch.is_grad_enabled() or any(may_hold_nan(x) for _, x in self.given())
 
     def again(self, *upstream: Tensor | None) -> Gradients:
         """The node's gradients for another upstream, before any sum over broadcast dimensions."""
@@ -60,11 +61,8 @@ class Visit:
         """`x`, with 0 for each NaN that is `idle`. Every other idle element is 0 already."""
         if idle is False or not self.cures:
             return x
-        # A term that is 0 has a derivative by the upstream gradient, so it stays if one may follow.
-        # Otherwise a compiled graph is spared the test.
-        if torch.is_grad_enabled() or not self.is_traced:
-            idle = both(idle, x != x)
-            self.count(idle)
+        if listeners and not self.is_traced:
+            self.count(both(idle, x != x))
         return filled(x, settled(idle), 0)
 
     def count(self, cleared: Mask) -> None:

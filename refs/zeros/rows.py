@@ -1,6 +1,7 @@
 """The rules for nodes that mix the elements of a row, or of a matrix."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ def of_matrices(visit: Visit) -> Found:
         if g is not None and (marks.used is True or not is_batched(g)):
             return {}
         if g is not None and isinstance(marks.used, Tensor):
-            inner = marks.used.expand(g.shape).unsqueeze(-1).flatten(len(batch))
+            inner = marks.used.expand(g.shape).reshape(*batch, math.prod(g.shape[len(batch) :]))
             used = either(used, inner.float().sum(-1) > 0)
 
     def beside(x: Tensor) -> Mask:
@@ -92,7 +93,9 @@ def of_product(visit: Visit) -> Found:
 
     A NaN in a row of the left factor fills that row of the result, so only whole rows are dropped.
     """
-    upstream, used, left = visit.upstream[0], visit.marks[0].used, len(visit.gradients) - 2
+    upstream, marks, left = visit.upstream[0], visit.marks[0], len(visit.gradients) - 2
+    # In a graph the masks of each `relu` would cost a copy of both factors.
+    used = marks.used if visit.is_traced else marks.unclipped
     assert upstream is not None
     if upstream.ndim == 1:
         upstream, used = upstream[:, None], used if isinstance(used, bool) else used[..., None]
@@ -100,12 +103,12 @@ def of_product(visit: Visit) -> Found:
     found = {}
     for place, gradient in visit.given():
         if place < left:
-            found[place] = visit.marks[0].map(functools.partial(onto, shape=gradient.shape))
+            found[place] = marks.map(functools.partial(onto, shape=gradient.shape))
             continue
         own, others = (rows, columns) if place == left else (columns, rows)
         own = both(own, _with_other_factor(visit, place, upstream, others))
         if gradient.ndim == 1 and isinstance(own, Tensor):
-            own = own.flatten()
+            own = own.reshape(-1)
         found[place] = in_use(onto(own, gradient.shape))
     return found if visit.is_traced else visit.clear_unused(found)
 
@@ -128,8 +131,7 @@ def _with_other_factor(visit: Visit, place: int, upstream: Tensor, used: Mask) -
         return True
     other = other[:, None] if other.ndim == 1 else other
     if is_spoilt:
-        # A finite element stays if a derivative by the upstream gradient may follow.
-        kept = filled(other, without(not torch.is_grad_enabled() or ~other.isfinite(), used), 0)
+        kept = filled(other, without(True, used), 0)
         product = upstream @ kept.mH if is_left else kept.mH @ upstream
         product = (product if scale == 1 else product * scale).reshape(gradient.shape)
         visit.gradients[place] = product.to(gradient)

@@ -65,6 +65,8 @@ EXACT = {
         [0, 1],
         [0, 1],
     ),
+    "a hinge": (lambda x: (x.sqrt() - 1).relu() + (2 - x**-2).relu(), [0, 4], [0, 0.28125]),
+    "pooling": (lambda x: F.adaptive_max_pool1d(x.log()[None], 1), [0, 2], [0, 0.5]),
     "a constant factor": (lambda x: x.sqrt() * T([0, 1]), [0, 4], [0, 0.25]),
     "a constant factor before": (lambda x: (x * T([0, 1])).log().exp(), [3, 4], [0, 1]),
     "a squared length": (lambda x: (x * x).sum().sqrt() ** 2, [0, 0], [0, 0]),
@@ -166,6 +168,52 @@ def test_the_edge_of_a_compiled_graph_tells_the_zeros_apart():
     assert math.isnan(gradients(lambda x: both(x)[1].exp(), [0.0, 4.0])[0][0])
     assert gradients(lambda x: -both(x)[1][1], [0.0, 4.0]) == [[0, -0.25]]
     assert gradients(lambda x: both(x)[0], [0.0, 4.0]) == [[0, 0.25]]
+
+
+@pytest.mark.slow
+def test_a_mask_in_a_compiled_graph_reaches_the_code_before_it():
+    torch.compiler.reset()
+    last = torch.compile(lambda y: y[0].exp() + y[2], backend="primrefs")
+    with decomps.use():
+        (found,) = gradients(lambda x: last(x.log()), [0.0, 0.0, 4.0])
+    assert found == pytest.approx([nan, 0, 0.25], nan_ok=True)
+
+
+def test_a_pass_that_starts_from_another_passs_gradient():
+    p = leaf([0.0, 1.0])
+    with decomps.use():
+        first = p.log()
+        second = first.detach().requires_grad_()
+        second.logsumexp(0).backward()
+        assert torch.autograd.grad(first, p, second.grad, retain_graph=True)[0][0].isnan()
+        assert torch.autograd.grad(first, p, T([0.0, 1.0]))[0].tolist() == [0, 1]
+
+
+MIXERS = {
+    "amax": lambda x: x.amax(1),
+    "logsumexp": lambda x: x.logsumexp(1),
+    "sqrt": lambda x: x.sqrt(),
+    "a vector": lambda x: x @ x[0],
+    "det": lambda x: x.det(),
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_a_vectorized_jacobian_through_a_checkpoint(name):
+    def jacobian():
+        function = lambda x: checkpoint(MIXERS[name], x, use_reentrant=False)  # noqa: E731
+        return torch.autograd.functional.jacobian(function, T([[1.0, 2], [4, 3]]), vectorize=True)
+
+    torch.testing.assert_close(decomps.use()(jacobian)(), jacobian())
+
+
+def test_a_constant_zero_masks_the_second_derivative_too():
+    with decomps.use():
+        for masked in (lambda y: y * T([0.0, 1]), lambda y: T([[0.0, 1]]) @ y):
+            found = torch.autograd.functional.hessian(
+                lambda x, f=masked: f(x.sqrt()).sum(), T([0.0, 1])
+            )
+            assert found.tolist() == [[0, 0], [0, -0.25]]
 
 
 def test_a_ref_by_itself():
