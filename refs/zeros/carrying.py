@@ -171,4 +171,6 @@ def _signed(gradient: Tensor | None, used: Mask) -> Tensor | None:
     """No marks cross the edge of a compiled graph: a mask's zero is +0, and arithmetic's is -0."""
     if gradient is None or not is_ordinary(gradient) or at(gradient, 0) is False:
         return gradient
-    return torch.where(gradient == 0, filled(gradient.new_zeros(()), used, -0.0), gradient)
+    # A compiler would merge the constants 0 and -0.
+    sign = filled(gradient.real.new_ones(()), used, -1)
+    return torch.where(gradient == 0, gradient.abs() * sign, gradient)

@@ -36,7 +36,7 @@ class Terms:
     warn: Callable[[str], None] = warnings.warn
     around_rules: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     signs: Callable[[Tensor], bool] | None = None
-    """The inputs of a traced graph whose gradients carry their marks in the signs of their zeros."""
+    """Which gradients of a traced graph carry their marks in the signs of their zeros."""
 
 
 def _by_default(request: Request, run: Callable[[Terms], Any]) -> Any:
