@@ -47,13 +47,13 @@ def logsumexp(input: Tensor, dim: Dims) -> Tensor:
     return where(summed, row.shift + log1p(where(summed, row.excess, 0)), limit)
 
 
-@elementwise(aten="logaddexp", dtypes=FLOATS + COMPLEX)
+@elementwise(aten="logaddexp", conventions=("overflow",), dtypes=FLOATS + COMPLEX)
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """`log(exp(input) + exp(other))`, with the edges of `logsumexp`."""
     return _add_in_log_space(input, other, lambda gap: _log1p(decay(gap)))
 
 
-@elementwise(aten="logaddexp2")
+@elementwise(aten="logaddexp2", conventions=("overflow",))
 def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
     """`log2(2**input + 2**other)`, with the edges of `logsumexp`."""
     return _add_in_log_space(input, other, lambda gap: log1p(exp2(gap)) / _LN2)

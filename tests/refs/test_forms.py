@@ -1,5 +1,6 @@
 """Every form of every op in `op_db`: out=, in place, transforms and errors."""
 
+import dataclasses
 import inspect
 import itertools
 import typing
@@ -13,6 +14,7 @@ from torch.testing._internal.opinfo.core import OpInfo
 
 from primrefs import opinfos, refs
 from primrefs.opinfos.samples.draws import FLOATS, special_values
+from primrefs.refs.registry import OPS
 
 
 def each(infos):
@@ -75,27 +77,36 @@ def test_vmap_of_value_and_gradient(info, device, semantics):
 @each_op
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_no_nan_is_born_in_a_gradient(info, device, dtype):
+    """Rule 9 makes an exception of an overflow, which the limit does not."""
     values = [x for x in special_values(dtype) if x == x]
     (first, *rest), kwargs = first_call(info.spec)
     if "reduction" in inspect.signature(info.op).parameters:
         kwargs["reduction"] = "none"
     count = 1 + sum(torch.is_tensor(x) and x.is_floating_point() for x in rest)
+    shows_overflow = "overflow" in OPS[info.spec.name].signature.conventions
+    limit = dataclasses.replace(refs.STABLE, overflow="limit")
     has_rows = count == 1 and first.ndim > 1
     points = itertools.product(values, repeat=3 if has_rows else count)
     grid = torch.tensor(list(points), dtype=dtype, device=device, requires_grad=True)
     if has_rows:
         labels = torch.arange(len(grid), device=device) % 3
         rest = [labels if torch.is_tensor(x) else x for x in rest]
-        results = [info(grid, *rest, **kwargs).reshape(len(grid), -1)]
+        args = [grid, *rest]
     else:
-        results = [info(*grid.unbind(1), **kwargs)[:, None]]
+        args = grid.unbind(1)
+    results = [info(*args, **kwargs).reshape(len(grid), -1)]
+    if shows_overflow:
+        results = [
+            results[0] + torch.where(grid.isinf().any(1, keepdim=True), nan, 0),
+            info(*args, **kwargs, semantics=limit).reshape(len(grid), -1),
+        ]
     second = [*inspect.signature(info.op).parameters.values()][1]
     if count == 2 and float in typing.get_args(second.annotation):
         # A number takes paths of its own.
         moderate = [x for x in values if abs(x) < 4 or abs(x) == inf]
         results += [info(grid[:, 0], number)[:, None] for number in moderate]
     for result in results:
-        (gradient,) = torch.autograd.grad(result, grid, torch.ones_like(result))
+        (gradient,) = torch.autograd.grad(result, grid, torch.ones_like(result), retain_graph=True)
         born = gradient.isnan().any(1) & ~result.isnan().any(1)
         assert not born.any(), grid[born]
 
