@@ -74,17 +74,17 @@ class LogSumExp(FastPath):
 
         def backward(upstream: Tensor, x: Tensor) -> list[Tensor]:
             top = maximum if tuning.backward_reuses_forward else tuning.amax(x, dims)
-            # The terms are finite even in a row with a NaN, so that a share of 0 leaves 0.
-            terms = tuning.exp(where(x < top, x - top, 0), may_cancel=False)
-            if tuning.backward_reuses_forward:
-                share = tuning.stored(_share(upstream, top, rest + 1))
-            else:
-                terms = tuning.stored_terms(terms, dims)
-                share = _share(upstream, top, tuning.sum(terms, dims))
-            gradient = terms * share
+            at_top = prims.constant(0, x)
             if shows_overflow(call):
-                return [where(all_of(x == math.inf, upstream != 0), math.nan, gradient)]
-            return [gradient]
+                overflowed = all_of(top == math.inf, upstream != 0)
+                at_top = tuning.stored(where(overflowed, math.nan, at_top))
+            # The terms are finite even in a row with a NaN, so that a share of 0 leaves 0.
+            terms = tuning.exp(where(x < top, x - top, at_top), may_cancel=False)
+            if tuning.backward_reuses_forward:
+                return [terms * tuning.stored(_share(upstream, top, rest + 1))]
+            terms = tuning.stored_terms(terms, dims)
+            total = tuning.sum(terms, dims)
+            return [terms * _share(upstream, top, where(isnan(total), 1, total))]
 
         return Result(maximum + log1p(rest), backward, has_finite_slopes=True)
 
