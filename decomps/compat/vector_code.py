@@ -150,6 +150,30 @@ def _loaded(kernel: Any, *args: Any, **options: Any) -> Any:
     return f"{call[1]}({_together([lanes], torch.float32)})"
 
 
+_AS_BYTES = {
+    256: "__m256i x = _mm256_srli_epi32(_mm256_castps_si256({}), 31); "
+    "__m128i y = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)); "
+    "_mm_storel_epi64((__m128i*)({}), _mm_packs_epi16(y, y));",
+    512: "__m512i x = _mm512_srli_epi32(_mm512_castps_si512({}), 31); "
+    "_mm_storeu_si128((__m128i*)({}), _mm512_cvtepi32_epi8(x));",
+}
+
+
+@uses_private_api
+def _stored(kernel: Any, value: Any, *args: Any, **options: Any) -> Any:
+    """aten also narrows a mask to bools lane by lane."""
+    code, width = _STOCK["_get_store_line"](kernel, value, *args, **options), _width()
+    call = re.fullmatch(
+        r"\w+\.store\((\w+_ptr\d+ .*), static_cast<int64_t>\((\d+)\)\);\n", code.getvalue()
+    )
+    is_mask = getattr(value, "dtype", None) is torch.bool and torch.bool in args
+    if is_mask and call and width and width == 32 * int(call[2]):
+        (lanes,) = _apart(kernel._get_mask_cast(value, torch.float32), torch.float32)
+        code.clear()
+        code.writeline(f"{{ {_AS_BYTES[width].format(lanes, call[1])} }}")
+    return code
+
+
 def _sum_of_lanes(count: int, width: int) -> str:
     """aten adds the lanes of a float64 register through memory, with a stall for each."""
     registers = " + ".join(f"all[{i}]" for i in range(count))
@@ -185,6 +209,7 @@ def cheaper_vector_code() -> Iterator[None]:
         mock.patch.multiple(CppVecOverrides, **methods),
         mock.patch.object(CppVecKernel, "get_to_dtype_expr", _converted),
         mock.patch.object(CppVecKernel, "_get_vec_load_line", _loaded),
+        mock.patch.object(CppVecKernel, "_get_store_line", _stored),
         mock.patch.object(cpp, "reduction_combine", _combined),
     ):
         yield

@@ -53,11 +53,16 @@ def test_choices_and_conversions_are_eagers(dtype, width):
         assert_same(got, wanted)
 
 
-def test_a_bool_mask_is_loaded_in_one_step(width):
-    mask, x = torch.rand(71) < 0.5, torch.randn(71)
-    result, (code,) = run_and_get_code(compiled(lambda mask, x: x.where(mask, -x)), mask, x)
-    assert_same(result, x.where(mask, -x))
+def test_a_bool_mask_is_loaded_and_stored_in_one_step(width):
+    def masks(mask, x):
+        return x.where(mask, -x), ~mask, x > 0, mask ^ (x.double() > 1), x.long() > 0, x.bool()
+
+    mask, x = torch.rand(71) < 0.5, torch.randn(71) * 2
+    results, (code,) = run_and_get_code(compiled(masks), mask, x)
+    for got, wanted in zip(results, masks(mask, x), strict=True):
+        assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
     assert f"_mm{width}_cvtepu8_epi32" in code
+    assert f"_mm{width}_srli_epi32" in code
 
 
 def test_a_float64_sum_takes_every_lane_once(width):

@@ -68,19 +68,20 @@ class Scaled:
     def shifted(self, shift: Term | None = None) -> Term:
         """The value times `exp(-shift)`."""
         gap = self.exponent - shift if shift else self.exponent
+        is_exact = shift is None or self.order is not Order.NONE
+        rounding = 1 if shift is None or is_exact else _rounded_off(self.exponent - (gap + shift))
         if self.factor is None:
-            result = gap.apply("exp")
-        else:
-            # The factor may bring an exponential back into range, so a large one comes in halves.
-            # Beside a factor of 0 they must be finite, while the factor's gradient still overflows.
-            limit = 0.9 * math.log(torch.finfo(gap.fake.dtype).max)
-            is_idle = self.factor.equals(0) & (gap > 2 * limit) & (gap < inf)
-            is_far = gap.apply("abs") > limit
-            part = where(is_far, where(is_idle, limit, gap * 0.5), gap).apply("exp")
-            result = self.factor * part * where(is_far, part, 1)
-        if shift and self.order is Order.NONE:
-            return result * _rounded_off(self.exponent - (gap + shift))
-        return result
+            return gap.apply("exp") if is_exact else gap.apply("exp") * rounding
+        # The factor may bring an exponential back into range, so a large one comes in halves.
+        # Beside a factor of 0 they must be finite, while the factor's gradient still overflows.
+        # No choice has a gradient, since strong zeros would have to follow each as a mask.
+        limit, fixed = 0.9 * math.log(torch.finfo(gap.fake.dtype).max), gap.apply("detach")
+        is_idle = self.factor.equals(0) & (fixed > 2 * limit) & (fixed < inf)
+        is_far = (fixed.apply("abs") > limit) & (fixed.apply("abs") < 2.2 * limit)
+        part = (gap - where(is_idle, fixed, where(is_far, fixed * 0.5, 0))).apply("exp")
+        large = gap.constant(math.exp(limit))
+        rest = where(is_idle, large, where(is_far, part.apply("detach"), 1))
+        return self.factor * rest * where(is_idle, large, rounding) * part
 
     def settled(self) -> "Scaled":
         if self.order is Order.SETTLED:
