@@ -52,16 +52,16 @@ def has_own_rules(x: Tensor) -> bool:
     )
 
 
-@uses_private_api
-def whole_of(x: Tensor) -> Tensor:
-    """The tensor of which `x` is a view, or `x`."""
-    return x if x._base is None else x._base
-
-
 def is_ordinary(x: Tensor) -> bool:
     """Whether it is a dense tensor of the usual floats, on which every primitive works."""
     is_dense = x.layout is torch.strided and not x.is_nested
     return is_dense and x.dtype in _DTYPES and (x.__class__ in _PLAIN or not has_own_rules(x))
+
+
+def memory_of(x: Tensor | None) -> torch.UntypedStorage | None:
+    """What `x` shares with its views, if it is a plain tensor."""
+    is_plain = x is not None and is_ordinary(x) and values_of(x) is x
+    return x.untyped_storage() if x is not None and is_plain else None
 
 
 @uses_private_api

@@ -16,7 +16,7 @@ from .. import prims
 from ..compat import engine, nodes, saved
 from ..compat.engine import Request, ThreadState
 from ..compat.nodes import Gradients, Kind, Node
-from ..compat.tensors import whole_of
+from ..compat.tensors import memory_of
 from .calls import START
 from .carrying import Carrier, Known
 from .screening import ARITHMETIC, Verdict, screen
@@ -52,9 +52,9 @@ may_meet_us = False
 
 _current = ThreadState("primrefs.pass")
 _records = ThreadState("primrefs.records")
-_computed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-"""Gradients that a pass has given. A pipeline starts its next pass from one, whose zeros are then
-not known to be a mask's, as those of any other first upstream are."""
+_computed: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The memory of gradients that passes have given. A pipeline starts its next pass from one, whose
+zeros may be arithmetic's. Those of any other first upstream are the caller's mask."""
 
 
 def follow(walks: bool = True) -> None:
@@ -216,7 +216,7 @@ class _Pass:
     def _hook(self, verdict: Verdict, upstream: Gradients) -> Gradients | None:
         carrier = self._carrier = Carrier(self._found, self._cured, verdict, self._is_traced)
         for edge, seed in zip(self._request.edges, self._request.seeds, strict=False):
-            is_computed = seed is not None and id(whole_of(seed)) in _computed
+            is_computed = memory_of(seed) in _computed
             carrier.start(edge, seed, [] if is_computed and self._known is None else self._known)
         before, after = (functools.partial(self._aside, f) for f in (carrier.before, carrier.after))
         for node, kind in self._found.items():
@@ -233,8 +233,9 @@ class _Pass:
         leaves = (getattr(n, "variable", None) for n, k in self._found.items() if k is Kind.LEAF)
         wanted = (x for x in leaves if x is not None and (makes_graph or type(x) is Tensor))
         gradients = [g for g in result or (x.grad for x in wanted) if g is not None]
-        if not self._is_traced:
-            _computed.update((id(x), x) for x in map(whole_of, gradients))
+        if gradients and not self._is_traced:
+            given = {None, *map(memory_of, self._request.seeds)}
+            _computed.update(set(map(memory_of, gradients)) - given)
         if makes_graph:
             # The new nodes may have been made on a device's thread, and outside any block.
             old = {child for node in self._found for child, _ in node.next_functions}
