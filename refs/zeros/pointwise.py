@@ -119,10 +119,9 @@ class _Elements:
         if self.growth is Growth.OTHER and self.marks.unsaturated is not True:
             # Unless an `exp` follows, a logarithm grows without bound as its operand underflows.
             return both(without(self.is_zero, self.marks.unsaturated), terms != terms)
-        can_meet_one = self.may_hide or not (
-            nodes.is_smooth(self.node) or nodes.is_python(self.node)
-        )
-        if self.growth in (Growth.ROOT, Growth.POWER) and can_meet_one:
+        # The call of our own root has a record, which finds these.
+        is_root = self.growth is Growth.ROOT and not nodes.is_python(self.node)
+        if is_root or (self.growth is Growth.POWER and not nodes.is_smooth(self.node)):
             return both(self.is_zero, terms != terms)
         return False
 
