@@ -16,6 +16,7 @@ from .. import refs
 _NEVER_THE_USER = (
     os.path.dirname(__file__) + os.sep,
     os.path.dirname(refs.__file__) + os.sep,
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "tools", ""),
     os.path.dirname(torch.__file__) + os.sep,
     "<frozen ",
     "<eval_with_key>",

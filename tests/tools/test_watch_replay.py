@@ -77,6 +77,7 @@ def test_the_backend_is_mentioned_where_it_is_a_cure(written, mask):
     (gradient,) = torch.autograd.grad(result.sum(), operands[0])
     is_cured = result.isfinite().all() and gradient.isfinite().all()
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()  # Later watches would note the compiled code.
     assert is_cured or "torch.compile" not in advice(function, operands).cure
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from watch_support import CURED, each_cured_edge, example
 
+from primrefs import decomps
 from primrefs.tools import watch
 from primrefs.tools.watching.conditions import count_elements
 from primrefs.tools.watching.nans import ranges
@@ -229,3 +230,13 @@ def test_the_programs_modes_see_none_of_our_ops():
         x.clamp(0, 1)
     assert ops == [torch.ops.aten.clamp.default]
     assert [f.elements for f in report.findings] == [2]
+
+
+@pytest.mark.slow
+def test_our_warning_in_a_watched_backward_pass_names_the_programs_line():
+    loss = torch.compile(torch.sum, backend="aot_eager")(leaf([1]))
+    with watch(), decomps.use(), pytest.warns(UserWarning, match="without strong zeros") as caught:
+        loss.backward()
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    assert [warning.filename for warning in caught] == [__file__]
