@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: accuracy backends bench check check-routes cuda test test-install test-models test-releases test-slow lint docs scoreboard speed
+.PHONY: accuracy backends bench check check-routes cuda test test-install test-models test-releases test-slow lint docs prove scoreboard speed
 
 check: $(INSTALLED)
 	$(BIN)/primrefs check $(ARGS)
@@ -22,6 +22,9 @@ route-export: $(INSTALLED)
 	$(ROUTE) --target export:primrefs
 route-onnx: $(INSTALLED)
 	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
+
+prove: $(INSTALLED)
+	$(BIN)/python -m dev.proofs $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m dev.bench $(ARGS)
@@ -92,6 +95,7 @@ scoreboard: $(INSTALLED)
 		$(BIN)/primrefs check --target $$target --semantics aten \
 			--json build/scoreboard/$${target#*:}.json > /dev/null || [ $$? = 1 ] || exit; \
 	done
+	$(BIN)/python -m dev.proofs --target torch-decomps --save > /dev/null || [ $$? = 1 ]
 	$(BIN)/python -m dev.pages.scoreboard docs/scoreboard.md \
 		$(patsubst %,build/scoreboard/%.json,$(subst compile:,,$(SCORED)))
 
@@ -107,5 +111,5 @@ backends: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[test,lint,onnx]"
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[test,lint,onnx,prove]"
 	touch $@

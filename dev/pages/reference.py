@@ -21,6 +21,8 @@ from primrefs.tools.checking.source import dtype_name, show_call
 from primrefs.tools.explaining.page import bounds, signature
 from primrefs.tools.files import write_whole
 
+from ..proofs import results
+
 _INTRODUCTION = """\
 # Op reference
 
@@ -31,7 +33,9 @@ The table gives the answers under `STABLE`, and the first row that fits an input
 
 In an example, a list is a float32 tensor unless it names its dtype. The gradient is that of the sum
 of the result, for each tensor in turn. [Accuracy](accuracy.md) says how the error bounds are
-counted. `make docs` generates this page from the same tables that drive the tests and the checker.
+counted. A claim is marked [proved](proofs.md) if a solver has shown it for all values of the tensor
+operands, with default parameters, and sampled if only tests stand behind it. `make docs` generates
+this page from the proofs' stored results, and from the tables that drive the tests and the checker.
 """
 
 # Each heading, with the modules of `opinfos/ops/` whose ops stand under it.
@@ -81,6 +85,23 @@ def _tie_rules() -> list[str]:
     return ["## Tie rules side by side", "", *markdown_table(header, rows)]
 
 
+def _marks(stored: Sequence[results.Result]) -> list[str]:
+    """A claim counts as proved in a dtype only if it is for each choice of parameters."""
+    failed = {(x.claim, x.dtype) for x in stored if x.verdict != "proved"}
+    proved: dict[str, list[str]] = {}
+    for dtype in sorted({x.dtype for x in stored}, reverse=True):
+        shown = {x.claim for x in stored if x.dtype == dtype and (x.claim, dtype) not in failed}
+        if claims := [words for claim, words in results.CLAIMS.items() if claim in shown]:
+            proved[dtype] = claims
+    lines = [f"- Proved in {dtype}: {', '.join(claims)}" for dtype, claims in proved.items()]
+    lines += [
+        f"- {x.verdict.capitalize()} in {x.dtype}: {results.CLAIMS[x.claim]} ({x.detail})"
+        for x in stored
+        if x.verdict != "proved"
+    ]
+    return [*lines, "- Sampled: all other claims" if proved else "- Sampled: all claims"]
+
+
 def _section(spec: OpSpec) -> list[str]:
     rows = []
     for edge, request in zip(spec.edges, edge_requests(spec).values(), strict=True):
@@ -97,6 +118,7 @@ def _section(spec: OpSpec) -> list[str]:
         + (f". In place: `refs.{spec.name}_`" if spec.inplace_variant else ""),
         f"- Dtypes: {', '.join(map(dtype_name, spec.dtypes))}",
         f"- Error bounds: {bounds(spec)}",
+        *_marks([result for result in results.load("refs") if result.op == spec.name]),
         "",
         *markdown_table(["Where", "Rule", "Example", "Value", "Gradient", "`ATEN`"], rows),
     ]

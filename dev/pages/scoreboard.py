@@ -17,6 +17,7 @@ from primrefs.tools.checking.reports.results import Cell, Finding
 from primrefs.tools.checking.reports.text import by_op, worst_ulp
 from primrefs.tools.files import write_whole
 
+from ..proofs import results
 from .fits import HEADING
 from .reference import markdown_table
 
@@ -44,6 +45,15 @@ It ran on {device} with torch {torch}, ONNX Runtime {runtime} and seed {seed}.
 - Most samples are edge cases, so a failure here says little about ordinary inputs.
 """
 
+_COUNTEREXAMPLES = """\
+## Counterexamples from the prover
+
+[The prover](proofs.md) puts the refs' claims to torch's decompositions, in float32. They are the
+claims of `STABLE`, which torch does not promise, and aten's kernel can break them too.
+Of {total} claims it proves {proved}, leaves {undecided} undecided, and refutes those below.
+Each input was replayed in torch.
+"""
+
 
 def reproduces(finding: Finding, names: dict[str, object] | None = None) -> bool:
     """Whether the reproducer fails as the finding says: by its assertion, or by the same error."""
@@ -67,6 +77,18 @@ def _score(cells: Sequence[Cell]) -> str:
 def _errors(cells: Sequence[Cell]) -> str:
     single = [cell for cell in cells if cell.dtype == "float32"]
     return f"{worst_ulp(single, 'value')}, {worst_ulp(single, 'gradient')}"
+
+
+def counterexamples() -> list[str]:
+    stored = results.load("torch-decomps")
+    counts = Counter(x.verdict for x in stored)
+    rows = [[x.op, results.CLAIMS[x.claim], x.detail] for x in stored if x.verdict == "refuted"]
+    return [
+        _COUNTEREXAMPLES.format(
+            total=len(stored), proved=counts["proved"], undecided=counts["not proved"]
+        ),
+        *markdown_table(["Op", "Claim", "The decomposition"], rows),
+    ]
 
 
 def render(reports: Sequence[Report]) -> str:
@@ -93,6 +115,7 @@ def render(reports: Sequence[Report]) -> str:
             "## Worst finite error in float32\n",
             "Value and gradient, in ULP as [Accuracy](accuracy.md) counts them.\n",
             *markdown_table(["Op", *titles], errors),
+            *counterexamples(),
         ]
     )
 
