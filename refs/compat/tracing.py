@@ -1,7 +1,7 @@
 """Questions about tracers and transforms, which only torch's private APIs answer."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -134,11 +134,11 @@ def define_copy(name: str, schema: str, with_rule: Callable[..., Tensor]) -> Cal
     library.define(name + schema)
     library.impl(name, lambda x, *others: x.clone(), "CompositeExplicitAutograd")
     library.impl(name, with_rule, "Autograd")
-    op: Callable[..., Tensor] = getattr(torch.ops.primrefs, name).default
+    op = getattr(torch.ops.primrefs, name).default
     torch.library.register_vmap(
         op, lambda info, dims, *args: (copy_in_graph(op, *args), dims[0]), lib=library
     )
-    return op
+    return cast(Callable[..., Tensor], op)
 
 
 @uses_private_api
