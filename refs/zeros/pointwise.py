@@ -8,6 +8,7 @@ from torch import Tensor
 from ..compat import nodes
 from ..compat.dtensors import is_partial
 from ..compat.nodes import Gradients, Growth
+from ..prims import isfinite
 from .calls import Operand
 from .linear import at_ties
 from .marks import Marks, Mask, both, either, fits, onto, over_rows, settled, without
@@ -99,7 +100,7 @@ class _Elements:
         assert slope is not None
         slope = slope if fits(slope.shape, terms.shape) else slope.sum_to_size(terms.shape)
         if self.may_hide:
-            terms = with_nan(terms, both(both(self.counts, self.is_zero), ~slope.isfinite()))
+            terms = with_nan(terms, both(both(self.counts, self.is_zero), ~isfinite(slope)))
         if doubtful is False:
             return terms, False
         # Once a sigmoid has rounded to 1, its slope is lost as if it had underflowed.
@@ -139,12 +140,10 @@ def of_operand(visit: Visit, operand: Operand, upstream: Tensor, marks: Marks) -
         return onto(without(mask, operand.unused), shape)
 
     found = behind(marks, operand.call.growth, upstream).map(inward)
-    if operand.unused is not False or dims is not None:
-        visit.clear_unused({0: found})
     if (steep := both(operand.steep, marks.used)) is not False:
         # Rule 3 gives 0 only to an upstream that is known, finite and not 0.
         is_open = either(upstream == 0, marks.doubtful)
-        unknown = onto(both(steep, either(is_open, ~upstream.isfinite())), shape)
-        visit.gradients[0] = with_nan(visit.given()[0][1], unknown)
+        unknown = onto(both(steep, either(is_open, ~isfinite(upstream))), shape)
+        visit.gradients[0] = with_nan(gradient, unknown)
         doubtful = either(doubtful, settled(onto(both(steep, is_open), shape)))
     return {0: found._replace(doubtful=doubtful)}

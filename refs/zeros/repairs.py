@@ -97,9 +97,10 @@ def summed(terms: Tensor, gradient: Tensor) -> Tensor:
 
 
 def with_nan(x: Tensor, mask: Mask) -> Tensor:
-    """A product, so that the next derivative is NaN too."""
     mask = settled(mask)
-    return x if mask is False else x * filled(torch.ones_like(x), mask, math.nan)
+    if mask is False or not torch.is_grad_enabled():
+        return filled(x, mask, math.nan)
+    return x * filled(torch.ones_like(x), mask, math.nan)  # So the next derivative is NaN too.
 
 
 def ending_doubt(x: Tensor, mask: Mask, value: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from .marks import (
 )
 from .pointwise import behind
 from .repairs import Found, Visit, ending_doubt, may_hold_nan, seed
+from .screening import EXEMPT
 
 
 def of_rows(visit: Visit) -> Found:
@@ -32,7 +33,7 @@ def of_rows(visit: Visit) -> Found:
     given = [(g, m) for g, m in zip(visit.upstream, visit.marks, strict=True) if g is not None]
     for place, gradient in visit.given():
         marks, dims = Marks(), nodes.row_dims(node, gradient.ndim)
-        counts: Mask = not visit.may_hold_nan
+        counts: Mask = EXEMPT in node.metadata or not visit.may_hold_nan
         for g, own in given:
             in_rows = functools.partial(over_rows, upstream=g, ndim=gradient.ndim, dims=dims)
             marks = marks.joined(behind(own, nodes.growth(node), g).map(in_rows))
