@@ -6,7 +6,7 @@ import contextlib
 import functools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -95,7 +95,8 @@ def _terms() -> Terms:
     if context is not None or on_fake_tensors():
         # Inductor traces its patterns in mid-compile, and keeps them for stock compiles too.
         ours, terms = _traced_graph.get() or (False, None)
-        return terms if ours is None or ours is context else Terms(around_rules=in_backward_graph)
+        is_ours = terms is not None and (ours is None or ours is context)
+        return cast(Terms, terms) if is_ours else Terms(around_rules=in_backward_graph)
     settings = in_force.on_strong_zeros()
     if settings is not None:
         return Terms(bool(settings.strong_zeros), settings.by_name, warn_once)

@@ -141,19 +141,18 @@ def _is_pointwise(name: str) -> bool:
 @functools.lru_cache(maxsize=2048)
 def _op_of(node_class: Any) -> str:
     """The base of a logarithm or an exponential makes no difference here."""
-    name = node_class.__name__.partition("Backward")[0].lower()
+    name: str = node_class.__name__.partition("Backward")[0].lower()
     return name.removesuffix("2") if name.endswith("exp2") else name
 
 
 @functools.lru_cache(maxsize=2048)
 @uses_private_api
-def kind_of(node_class: type) -> Kind:
+def kind_of(node_class: Any) -> Kind:
     """An `autograd.Function` has a kind if it sets `selects`, `elementwise` or `rowwise` to True.
 
     The last needs `ctx.row_dims` too. Its backward is then run several times.
     """
-    if issubclass(node_class, BackwardCFunction):
-        function = node_class._forward_cls  # type: ignore[attr-defined]
+    if function := getattr(node_class, "_forward_cls", None):
         marks = dict(selects=Kind.SELECTION, elementwise=Kind.ELEMENTWISE, rowwise=Kind.ROWWISE)  # noqa: C408
         for mark, kind in marks.items():
             if getattr(function, mark, None) is True:
@@ -257,7 +256,7 @@ def row_dims(node: Node, ndim: int) -> list[int]:
 
 def factor(node: Node, right: bool) -> tuple[Tensor, complex]:
     """A factor of a matrix product, and the number that scales the other one's gradient."""
-    name = _FACTORS[_op_of(type(node))][right]
+    name = _FACTORS[_op_of(node.__class__)][right]
     return getattr(node, f"_saved_{name}"), getattr(node, "_saved_alpha", 1).conjugate()
 
 

@@ -1,6 +1,7 @@
 """pow."""
 
 from math import inf, nan
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +28,9 @@ _DTYPES = BOOL + INTEGERS + FLOATS + COMPLEX
 def _is_root_of_zero(input: Operand, exponent: Operand) -> Mask:
     if not isinstance(input, Tensor):
         return False
-    y = scalar_like(exponent, input) if is_symbolic(exponent) else exponent  # type: ignore[arg-type]
+    y: Any = scalar_like(exponent, input) if is_symbolic(exponent) else exponent  # type: ignore[arg-type]
     if not isinstance(y, Tensor):
-        return 0 < complex(y).real < 1 and at(input, 0)
+        return 0 < y.real < 1 and at(input, 0)
     zero, y = at(input, 0), prims.real(y) if y.is_complex() else y
     return zero is not False and both(zero, all_of(y > 0, y < 1))
 

@@ -135,8 +135,7 @@ class Carrier:
         if kind in _RULES:
             return _RULES[kind](visit)
         if nodes.with_strong_zeros.get(type(node)):
-            inner = (child and nodes.kind_of(type(child)) for child, _ in node.next_functions)
-            is_leaf = [kind is Kind.LEAF for kind in inner]
+            is_leaf = [hasattr(child, "variable") for child, _ in node.next_functions]
             return {p: _by_signs(x).map(settled) for p, x in visit.given() if not is_leaf[p]}
         return {place: _looked_up(x, known) for place, x in visit.given()}
 
