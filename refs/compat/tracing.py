@@ -136,9 +136,9 @@ def define_copy(name: str, schema: str, with_rule: Callable[..., Tensor]) -> Cal
     library.impl(name, with_rule, "Autograd")
     op = getattr(torch.ops.primrefs, name).default
     torch.library.register_vmap(
-        op,
+        op,  # type: ignore[arg-type]
         lambda info, dims, *args: (copy_in_graph(op, *args), dims[0]),
-        lib=library,  # type: ignore[arg-type]
+        lib=library,
     )
     return cast(Callable[..., Tensor], op)
 

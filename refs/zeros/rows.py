@@ -100,7 +100,10 @@ def of_product(visit: Visit) -> Found:
     assert upstream is not None
     if upstream.ndim == 1:
         upstream, used = upstream[:, None], used if isinstance(used, bool) else used[..., None]
-    rows, columns = (settled(any_over(used, [dim])) for dim in (-1, -2))
+    rows = settled(any_over(used, [-1]))
+    # Compiled code is slow to reduce down long columns, and a batch lies along the rows.
+    is_cheap = not visit.is_traced or known(upstream.shape[-2] <= 4)
+    columns = not is_cheap or settled(any_over(used, [-2]))
     found = {}
     for place, gradient in visit.given():
         if place < left:
