@@ -16,6 +16,7 @@ from support import first_call, has_entry
 from primrefs import decomps, refs
 from primrefs.decomps.table.catalog import DEFAULT_OPS
 from primrefs.opinfos.ops import SPECS
+from primrefs.refs.registry import OPS
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 INF, NAN = math.inf, math.nan
@@ -164,8 +165,19 @@ class Saving:
             results = self.program(inputs)
         given = {x.data_ptr() for x in (*results.values(), *itertools.chain(*inputs.values()))}
         assert given & {x.data_ptr() for x in saved}
-        self.extra = [x for x in saved if x.numel() > len(ROWS) and x.data_ptr() not in given]
+        # Where torch saves only the result, a program may overwrite the operand. So we copy it.
+        copied = [
+            xs[0] for name, xs in inputs.items() if OPS[CASES[name].op].signature.saves_result
+        ]
+        extra = [x for x in saved if x.numel() > len(ROWS) and x.data_ptr() not in given]
+        self.extra = [x for x in extra if not any(_is_copy(x, operand) for operand in copied)]
         return results
+
+
+def _is_copy(x, operand):
+    if (x.shape, x.dtype) != (operand.shape, operand.dtype):
+        return False
+    return torch.allclose(x.abs(), operand.abs(), rtol=0, atol=0, equal_nan=True)
 
 
 def assert_same(actual, expected, signed_zeros=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ...refs.semantics import Semantics
+from ...refs.semantics import Semantics, require_semantics
 from ..compat.compilers import Compiler, run_aot_autograd
 from ..table.catalog import Ops
 from ..table.profile import Profile, require_profile
@@ -64,6 +64,8 @@ def backend(
         raise TypeError(
             f"compiler must be a function of a graph and its example inputs, not {compiler!r}"
         )
+    if not (semantics is None or isinstance(semantics, str)):
+        require_semantics(semantics)
     require_profile(profile)
     ops = profile.overloads() if profile and ops is None else ops
     return _Backend(compiler, Request.of(semantics, ops, exclude, strong_zeros), profile)

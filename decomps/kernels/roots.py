@@ -101,6 +101,7 @@ class Hypot(_OfPoints):
 
             def gradient(side: Tensor) -> Tensor:
                 limit = where(side == math.inf, share, where(side == -math.inf, -share, 0))
+                limit = where(isnan(side), share, limit) if shows_overflow(call) else limit
                 return where(flat, limit, upstream * (side * up * inverse * down))
 
             return [gradient(x), gradient(y)]

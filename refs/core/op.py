@@ -23,11 +23,12 @@ from typing import (
 import torch
 from torch import Tensor
 
+from ..compat.engine import is_tracing
 from ..compat.nodes import growth_of
 from ..compat.tracing import constant_when_compiled, whole_for_our_backends
 from ..semantics import STABLE, Semantics, require_semantics
 from ..zeros import calls, passes
-from ..zeros.marks import Mask
+from ..zeros.marks import Mask, ties_among
 from . import outputs
 from .arguments import as_operand, require_dtype, require_tensor
 from .call import Call
@@ -210,17 +211,31 @@ class Op(Generic[_P]):
         selects = signature.is_selection()
         if tracked < 1 + selects or not passes.wants_records():
             return compute(arguments)
-        steep = signature.steep(**arguments) if signature.steep else False
-        unused = signature.drops(**arguments) if signature.drops else {}
-        if steep is not False:
-            passes.follow()
-        elif not always and all(mask is False for mask in unused.values()):
-            return compute(arguments)
-        record = calls.Record(
-            None if selects else growth_of(self.name), signature.row_dims(arguments)
+        if is_tracing():
+            edges = calls.later(self._edges, arguments)
+            if signature.steep is not None:
+                passes.follow()
+        else:
+            found = self._edges(arguments)
+            if found.steep is not False:
+                passes.follow()
+            elif found.are_none() and not always:
+                return compute(arguments)
+            edges = functools.partial(calls.Edges, *found)
+        growth = None if selects else growth_of(self.name)
+        result: _Result = calls.recorded(
+            compute, arguments, calls.Record(growth, signature.row_dims(arguments), edges)
         )
-        result: _Result = calls.recorded(compute, arguments, record, steep, unused)
         return result
+
+    def _edges(self, arguments: dict[str, Any]) -> calls.Edges:
+        steep, drops = self.signature.steep, self.signature.drops
+        tracked = {name: x for name, x in arguments.items() if getattr(x, "requires_grad", False)}
+        return calls.Edges(
+            steep is not None and steep(**arguments),
+            drops(**arguments) if drops else {},
+            ties_among(tracked) if self.signature.is_selection() else {},
+        )
 
     def _admit_operands(self, call: Call) -> None:
         # torch's autocast passes over a call that says where its result goes, or in what dtype.

@@ -51,7 +51,7 @@ def _infinite_length(x: Tensor, y: Tensor, call: Call) -> Tensor:
     """In the limit, the infinite sides share the gradient. A NaN stays."""
     total = where(isfinite(x), 0, prims.abs(x)) + where(isfinite(y), 0, prims.abs(y))
     if shows_overflow(call):
-        return with_nan_slope(total, isinf(total))
+        return with_nan_slope(total, any_of(isinf(x), isinf(y)))
     return where(all_of(isinf(x), isinf(y)), total * 0.5, total)
 
 

@@ -47,8 +47,8 @@ def _real_logcumsumexp(x: Tensor, dim: int) -> Tensor:
     # At a level of +inf, `rest` counts the other +inf. `floor` makes constants of these limits.
     # Unless the count is frozen, forward mode multiplies its tangent of 0 by that +inf.
     limit = where(maximum == math.inf, maximum / (frozen(floor(rest)) + 1), floor(maximum))
-    # A result of NaN passes on a gradient that is not finite, so that an optimizer can tell.
-    limit = where(isnan(maximum), magnified(maximum), limit)
+    # A result of NaN passes on the gradient inf - inf, so that an optimizer can tell.
+    limit = where(isnan(maximum), magnified(maximum) + magnified(-maximum), limit)
     return where(finite, where(has_leader, peak, level) + log1p(excess), limit)
 
 

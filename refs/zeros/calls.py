@@ -4,6 +4,7 @@ A definition masks its own edges, and gives 0 at an infinite slope. From outside
 like a program's mask, so the call tells the backward pass what it really does with each element.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +13,22 @@ import torch
 from torch import Tensor
 
 from ..compat.nodes import Growth, Node
-from .marks import Mask, ties_among
+from .marks import Mask
 
 START, END = "primrefs.start", "primrefs.end"
 """Keys of a node's metadata."""
+
+
+class Edges(NamedTuple):
+    steep: Mask
+    """Where the slope in `input` is infinite, and the op gives 0 for it."""
+    unused: Mapping[str, Mask]
+    """By operand, what a constant weight of 0, or the like, drops."""
+    ties: Mapping[str, Mask]
+    """By operand, where a selection finds it equal to another that has a gradient."""
+
+    def are_none(self) -> bool:
+        return all(x is False for x in (self.steep, *self.unused.values(), *self.ties.values()))
 
 
 @dataclass(eq=False)
@@ -24,35 +37,45 @@ class Record:
     """None if the op only selects, so that its masks are real ones."""
     dims: Sequence[int] | None
     """Those of a row, or None if the op is elementwise."""
+    edges: Callable[[], Edges]
     output: int = 0
 
 
 class Operand(NamedTuple):
     call: Record
-    steep: Mask
-    """The slope is infinite, and the op gives 0 for it."""
-    unused: Mask
-    """A constant weight of 0, or the like, drops the element."""
-    ties: Mask
-    """A selection finds it equal to another operand that has a gradient."""
+    name: str
+
+    def steep(self) -> Mask:
+        return self.name == "input" and self.call.edges().steep
+
+
+def later(
+    find: Callable[[dict[str, Any]], Edges], arguments: dict[str, Any]
+) -> Callable[[], Edges]:
+    """For a traced call. Masks that the forward graph computed would be saved at full size."""
+    # The graph may go on to overwrite an operand. If not, the copies are dropped.
+    copies = {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
+
+    def afresh(x: Any) -> Any:
+        """A compiler would merge a repeated step with the forward's."""
+        if not (isinstance(x, Tensor) and x.ndim and x.is_floating_point()):
+            return x
+        with torch.enable_grad():  # So that it is not taken for a constant.
+            return torch.neg(-x)
+
+    return functools.cache(lambda: find({name: afresh(x) for name, x in copies.items()}))
 
 
 def recorded(
-    compute: Callable[[dict[str, Any]], Tensor | None],
-    arguments: Mapping[str, Any],
-    call: Record,
-    steep: Mask,
-    unused: Mapping[str, Mask],
+    compute: Callable[[dict[str, Any]], Tensor | None], arguments: Mapping[str, Any], call: Record
 ) -> Any:
-    """`compute(arguments)`, with each operand behind a node of its own. `steep` is for `input`."""
+    """`compute(arguments)`, with each operand behind a node of its own."""
     arguments = dict(arguments)
-    tracked = {name: x for name, x in arguments.items() if getattr(x, "requires_grad", False)}
-    ties = {} if call.growth else ties_among(tracked)
-    for name, x in tracked.items():
-        arguments[name] = alias = torch.ops.aten.alias.default(x)
-        masks = name == "input" and steep, unused.get(name, False), ties.get(name, False)
-        if alias.grad_fn is not None:
-            alias.grad_fn.metadata[START] = Operand(call, *masks)
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and x.requires_grad:
+            arguments[name] = alias = torch.ops.aten.alias.default(x)
+            if alias.grad_fn is not None:
+                alias.grad_fn.metadata[START] = Operand(call, name)
     result = compute(arguments)
     node: Node = None if result is None else result.grad_fn
     if result is not None and node is not None:

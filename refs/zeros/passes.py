@@ -201,8 +201,8 @@ class _Pass:
         steep, are_wanted = [], self._is_guest
         for node, kind in found.items():
             if kind is Kind.SUM:
-                if (operand := node.metadata.get(START)) and operand.steep is not False:
-                    steep.append(operand.steep)
+                if (operand := node.metadata.get(START)) and (mask := operand.steep()) is not False:
+                    steep.append(mask)
             elif kind is Kind.COMPILED or kind is Kind.OPAQUE:
                 if node in self._cured and (obstacle := why_not(node, kind)):
                     self._complain(obstacle)

@@ -129,18 +129,20 @@ class _Elements:
 
 def of_operand(visit: Visit, operand: Operand, upstream: Tensor, marks: Marks) -> Found:
     """For the node that `calls` puts before an operand. The rest is of the call's result."""
-    (gradient,), dims = visit.gradients, operand.call.dims
+    (gradient,), dims, edges = visit.gradients, operand.call.dims, operand.call.edges()
     assert gradient is not None
     shape, doubtful = gradient.shape, visit.marks[0].doubtful
     if operand.call.growth is None:
-        return {0: at_ties(visit.marks[0], both(marks.used, operand.ties), shape)}
+        return {
+            0: at_ties(visit.marks[0], both(marks.used, edges.ties.get(operand.name, False)), shape)
+        }
 
     def inward(mask: Mask) -> Mask:
         mask = mask if dims is None else over_rows(mask, upstream, len(shape), dims)
-        return onto(without(mask, operand.unused), shape)
+        return onto(without(mask, edges.unused.get(operand.name, False)), shape)
 
     found = behind(marks, operand.call.growth, upstream).map(inward)
-    if (steep := both(operand.steep, marks.used)) is not False:
+    if (steep := both(operand.steep(), marks.used)) is not False:
         # Rule 3 gives 0 only to an upstream that is known, finite and not 0.
         is_open = either(upstream == 0, marks.doubtful)
         unknown = onto(both(steep, either(is_open, ~isfinite(upstream))), shape)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat import nodes
+from ..compat.dtensors import is_dtensor
 from ..compat.tensors import is_ordinary
 from ..compat.tracing import known
 from .marks import (
@@ -50,7 +51,7 @@ def of_rows(visit: Visit) -> Found:
 
 def _follow_doubt(visit: Visit, upstream: Tensor, doubtful: Mask, found: Found) -> None:
     """Keep a doubt's NaN only where it has a slope, which a masked softmax weight has not."""
-    if not visit.may_run_again:
+    if not visit.may_run_again or is_dtensor(upstream):
         return
     # Equal probes would cancel, since the weights of a softmax sum to 1.
     uneven = torch.arange(upstream.numel(), device=upstream.device) * 0.618034 % 1 + 1

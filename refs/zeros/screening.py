@@ -5,7 +5,6 @@ It takes a few kernels for the whole graph, and one wait for each device.
 
 import collections
 import enum
-import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -15,7 +14,7 @@ from ..compat import nodes, saved
 from ..compat.engine import beneath_transforms
 from ..compat.nodes import Growth, Kind, Node
 from ..compat.tensors import is_ordinary, largest_size, values_of
-from .marks import Mask, filled
+from .marks import Mask
 
 EXEMPT = "primrefs.keeps_zeros"
 
@@ -64,6 +63,8 @@ def screen(found: Iterable[tuple[Node, Kind]], steep: Sequence[Mask]) -> Verdict
         if not all(map(is_ordinary, tensors)):
             continue
         if not nodes.is_smooth(node):
+            if any(values_of(x) is None for x in tensors):
+                return Verdict.UNSEEN
             to_run.append(node)
         elif nodes.is_python(node):
             # Ours take -inf in their stride, and masked programs are full of it.
@@ -73,9 +74,13 @@ def screen(found: Iterable[tuple[Node, Kind]], steep: Sequence[Mask]) -> Verdict
     with torch.no_grad():
         for node in to_run:
             upstream = nodes.upstream_of(node, float(nodes.is_python(node)))
-            slopes = nodes.unsummed_gradients(node, upstream)
+            try:
+                slopes = nodes.unsummed_gradients(node, upstream)
+            except RuntimeError:
+                # It wants another kind of tensor, or has a fault that the pass will report.
+                return Verdict.UNSEEN
             witnesses += [x.sum() for x in slopes if x is not None and is_ordinary(x)]
-        witnesses += [filled(torch.zeros(()), mask.any(), math.inf) for mask in steep]  # type: ignore[union-attr]
+        witnesses += [mask.any() * (2 * _MODERATE) for mask in steep if isinstance(mask, Tensor)]
         return _verdict(witnesses)
 
 

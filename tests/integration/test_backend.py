@@ -169,13 +169,12 @@ def test_dynamic_shapes_compile_once():
 
 
 @pytest.mark.parametrize("semantics", [refs.ATEN, refs.STABLE], ids=repr)
-def test_noise_comes_from_our_exponential(semantics):
+def test_noise_is_torchs_with_no_zero(semantics):
     assert_safe_noise(compiled(lambda x: x.exponential_(1e6), semantics))
     recorder = Recorder()
     sample = compiled(lambda x: F.gumbel_softmax(x, hard=True), semantics, recorder)(torch.ones(4))
     assert sorted(sample.round().tolist()) == [0, 0, 0, 1]
-    assert aten.rand in ops_in(recorder.graphs[0])
-    assert not our_ops_in(recorder.graphs[0])
+    assert our_ops_in(recorder.graphs[0]) == {aten.exponential}
 
 
 @pytest.mark.parametrize("semantics", [refs.ATEN, refs.STABLE], ids=repr)

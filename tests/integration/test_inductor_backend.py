@@ -89,18 +89,18 @@ def test_the_attention_patterns_leave_our_softmax_alone():
     def attention(q, mask):
         return (q @ q.transpose(-2, -1) / 2.0 + mask).softmax(-1) @ q, (mask * 0.5).softmax(-1)
 
-    q, mask = torch.ones(1, 1, 2, 4), torch.tensor([[0, INF], [-INF, -INF]])
+    q, mask = torch.ones(1, 1, 2, 4), torch.tensor([[-INF, 0], [-INF, -INF]])
     attended, weights = compiled(attention)(q, mask)
     assert attended[0, 0].tolist() == [[1] * 4, [0] * 4]
     assert weights.tolist() == [[0, 1], [0, 0]]
 
 
-def test_noise_comes_from_our_exponential():
+def test_noise_is_torchs_with_no_zero():
     assert_safe_noise(compiled(lambda x: x.exponential_(1e6), "aten"))
     logits = torch.arange(4.0)
     sample = compiled(F.gumbel_softmax, "aten", fallback_random=True)
     torch.manual_seed(0)
-    expected = refs.softmax(logits - refs.exponential_like(logits).log(), 0)
+    expected = F.gumbel_softmax(logits)
     # Only if the option reached Inductor does it draw from eager's generator.
     torch.manual_seed(0)
     assert_same(sample(logits), expected)
