@@ -1,5 +1,6 @@
 """Inductor's split of a joint graph into forward and backward. Importing this loads Inductor."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,10 +47,38 @@ class Partitioner(CustomPartitionerFn):
             if node in forward and _is_outer(node):
                 _repeat_in_backward(node)
         pin_copies_of_inputs(gm)
-        return (self.chosen or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
+        split = self.chosen or min_cut_rematerialization_partition
+        graphs: tuple[GraphModule, GraphModule] = split(gm, joint_inputs, **kwargs)
+        _show_shared_memory(graphs[0], kwargs["num_fwd_outputs"])
+        return graphs
 
     def uuid(self) -> Any:
         return self.chosen.uuid() if self.chosen else "primrefs"
+
+
+def _show_shared_memory(forward: GraphModule, count: int) -> None:
+    """Let torch see that a result is a view of a saved tensor, or the backward overwrites it.
+
+    Inductor drops the `clone` between the two, and the view's fake value keeps the clone's memory.
+    """
+    outputs = tree_leaves(forward.graph.output_node().args)
+    saved = {node for node in outputs[count:] if isinstance(node, Node)}
+    for result in outputs[:count]:
+        source, value = result, getattr(result, "meta", {}).get("val")
+        while isinstance(value, Tensor) and source not in saved and _may_share_memory(source):
+            source = source.args[0]
+        if isinstance(value, Tensor) and source is not result and source in saved:
+            memory = source.meta["val"]
+            if memory.dtype == value.dtype:
+                place = value.shape, value.stride(), value.storage_offset()
+                result.meta["val"] = memory.as_strided(*place)
+
+
+def _may_share_memory(node: Node) -> bool:
+    """With its first argument."""
+    if node.target is operator.getitem:
+        return _may_share_memory(node.all_input_nodes[0])
+    return node.target is aten.clone.default or getattr(node.target, "is_view", False)
 
 
 def _is_outer(node: Node) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import prims
 from ..core import Op, TensorOrNumber, elementwise, slope
-from ..prims import all_of, any_of, constant, frozen, log, log1p, where
+from ..prims import all_of, any_of, constant, frozen, isnan, log, log1p, none_of, where
 from ..zeros.marks import Mask, constant_zero
 from .guarding import larger, where_above
 from .overflow import magnified
@@ -43,7 +43,7 @@ def entr(input: Tensor) -> Tensor:
 
 def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], pole: int) -> Tensor:
     """`x * logarithm(y)`, for a logarithm that is -inf at `pole`."""
-    ignored, regular = all_of(x == 0, y == y), all_of(y > pole, y < inf)
+    ignored, regular = all_of(x == 0, none_of(isnan(y))), all_of(y > pole, y < inf)
     product = where(regular, x, 0) * logarithm(where(regular, y, pole + 1))
     # Going by way of 1 makes a zero +0, and keeps the slope in x, which is the logarithm.
     product = where(x == 0, (product + 1) - 1, product)

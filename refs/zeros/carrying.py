@@ -12,6 +12,7 @@ from torch import Tensor
 from ..compat import nodes, saved
 from ..compat.nodes import Gradients, Kind, Node
 from ..compat.tensors import is_cheap_to_read, is_ordinary
+from ..prims import constant
 from . import linear, pointwise, rows
 from .calls import END, START, Operand, Record
 from .marks import Marks, Mask, at, either, filled, in_use, settled
@@ -171,5 +172,5 @@ def _signed(gradient: Tensor | None, used: Mask) -> Tensor | None:
     if gradient is None or not is_ordinary(gradient) or at(gradient, 0) is False:
         return gradient
     # A compiler would merge the constants 0 and -0.
-    sign = filled(gradient.real.new_ones(()), used, -1)
+    sign = filled(constant(1, gradient.real), used, -1)
     return torch.where(gradient == 0, gradient.abs() * sign, gradient)

@@ -54,7 +54,8 @@ def _follow_doubt(visit: Visit, upstream: Tensor, doubtful: Mask, found: Found) 
     if not visit.may_run_again or is_dtensor(upstream):
         return
     # Equal probes would cancel, since the weights of a softmax sum to 1.
-    uneven = torch.arange(upstream.numel(), device=upstream.device) * 0.618034 % 1 + 1
+    steps = torch.arange(0, upstream.numel(), 1, device=upstream.device) * 0.618034
+    uneven = steps - steps.floor() + 1
     with torch.no_grad():
         probes = visit.again(seed(upstream, doubtful) * uneven.view(upstream.shape).to(upstream))
     rest = visit.again(filled(upstream, both(doubtful, upstream.isnan()), 0))

@@ -143,7 +143,8 @@ def test_an_empty_result_comes_from_the_input_by_no_kernel(op):
 
 
 def test_the_default_profile_changes_no_graph():
-    assert packets(mixture, Profile()) == packets(mixture, None)
+    graphs = (traced(mixture, profile) for profile in (Profile(), None))
+    assert operator.eq(*([node.target for node in graph] for graph in graphs))
 
 
 @pytest.mark.parametrize("gradients", [True, False])

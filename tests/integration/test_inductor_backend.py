@@ -95,6 +95,16 @@ def test_the_attention_patterns_leave_our_softmax_alone():
     assert weights.tolist() == [[0, 1], [0, 0]]
 
 
+def test_a_backward_pass_leaves_the_views_that_a_graph_returned_alone():
+    def program(x):
+        return x.softmax(0)[0], x.sqrt().split(2)[1], x.sigmoid().view(2, 2), x.exp().clone()[1:]
+
+    x = torch.tensor([1.0, 2, 3, 4], requires_grad=True)
+    results = compiled(program)(x)
+    sum(y.sum() for y in results).backward()
+    torch.testing.assert_close(results, program(x))
+
+
 def test_noise_is_torchs_with_no_zero():
     assert_safe_noise(compiled(lambda x: x.exponential_(1e6), "aten"))
     logits = torch.arange(4.0)

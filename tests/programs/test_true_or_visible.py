@@ -138,9 +138,12 @@ def test_torch_fails_each_of_them():
 @pytest.mark.parametrize("backend", ["primrefs", "any"])
 def test_compiled(backend):
     """All rows in one graph. The pass over formulas may find what eager code cannot."""
+    # The graph is the same for every compiler, and Inductor is slow.
+    few = ("sqrt squared", "resistors", "entropy", "a squared length", "a chain", "padded rows")
+    rows = {name: ROWS[name] for name in few} if backend == "primrefs" else ROWS
     if backend == "any":
         backend = decomps.backend(lambda graph, inputs: graph)
-    functions, leaves = [f for f, _, _ in ROWS.values()], [leaf(x) for _, x, _ in ROWS.values()]
+    functions, leaves = [f for f, _, _ in rows.values()], [leaf(x) for _, x, _ in rows.values()]
     torch.compiler.reset()
     program = torch.compile(
         lambda xs: sum(f(x).sum() for f, x in zip(functions, xs, strict=True)),
@@ -149,7 +152,7 @@ def test_compiled(backend):
     )
     with decomps.use():
         program(leaves).backward()
-    for (name, (function, point, wanted)), x in zip(ROWS.items(), leaves, strict=True):
+    for (name, (function, point, wanted)), x in zip(rows.items(), leaves, strict=True):
         wanted, is_open = T(wanted, dtype=torch.float32), x.grad.isnan()
         if name in VISIBLE:
             # Just beside the edge, in float64, torch has the derivative.

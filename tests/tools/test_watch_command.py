@@ -154,7 +154,7 @@ def test_an_installed_module_is_charged_its_own_line_and_exits_0(write, monkeypa
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
     status, out, err = run(*WATCH, "-m", "trainer")
     assert (status, out) == (0, "__mp_main__\n")
-    assert f"{module}:6: softmax" in err
+    assert f"{module}:6: tensor: inf came in with the data" in err
     assert "not watched: child processes" in err
 
 

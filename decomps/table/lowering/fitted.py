@@ -29,7 +29,7 @@ class Fitted(Evaluator):
 
     @classmethod
     def to(cls, profile: Profile, below_autograd: bool = False) -> Self:
-        stand_ins = stand_ins_for([*profile.untrusted])
+        stand_ins = stand_ins_for([*profile.untrusted], profile.gradients)
         if profile.reassociates:
             stand_ins["sub"] = unfolded_sub
         if not profile.log1p:

@@ -124,8 +124,24 @@ STAND_INS: dict[str, StandIn] = {
 """By the names that a profile may list as untrusted."""
 
 
-def stand_ins_for(untrusted: Sequence[str]) -> dict[str, StandIn]:
-    stand_ins = {name: mend for name, mend in STAND_INS.items() if name in untrusted}
+def _exp_with_slopes(x: Tensor) -> Tensor:
+    finite = prims.isfinite(x)
+    limit = where(finite, 1, x)
+    root = where(x < 0, limit.reciprocal(), limit)
+    return where(finite, torch.exp(x), root * root)
+
+
+def _log_with_slopes(x: Tensor) -> Tensor:
+    return _log(x) + where(x == inf, where(x == inf, x, 1).reciprocal(), 0)
+
+
+_WITH_SLOPES = {"exp": _exp_with_slopes, "log": _log_with_slopes}
+"""At an infinity these multiply by a slope of 0, so that an overflow's gradient is NaN."""
+
+
+def stand_ins_for(untrusted: Sequence[str], gradients: bool = False) -> dict[str, StandIn]:
+    known = STAND_INS | _WITH_SLOPES if gradients else STAND_INS
+    stand_ins = {name: stand_in for name, stand_in in known.items() if name in untrusted}
     mirrored = [name for name in stand_ins if name in _MIRRORS and _MIRRORS[name] not in stand_ins]
     trusted = {name: _with_float(name) for name in ("eq", "ne", *_MIRRORS) if name not in stand_ins}
     return trusted | stand_ins | {name: _mirrored(name) for name in mirrored}
