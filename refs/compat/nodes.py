@@ -291,6 +291,15 @@ def scales_by_a_number(node: Node) -> bool:
     return isinstance(factor, (int, float)) and 1e-4 < abs(factor) < 1e4  # As float16 holds.
 
 
+def is_input(node: Node) -> bool:
+    """Whether it is that of a constant or of a leaf, perhaps transposed or cast."""
+    while node is not None and len(node.next_functions) == 1:
+        if kind_of(node.__class__) not in (Kind.SUM, Kind.MOVE):
+            return False
+        node = node.next_functions[0][0]
+    return node is None or not node.next_functions
+
+
 def adds_a_constant(node: Node) -> bool:
     return is_a(node, "add", "sub", "rsub") and sum(bool(n) for n, _ in node.next_functions) == 1
 

@@ -102,9 +102,10 @@ def of_product(visit: Visit) -> Found:
     assert upstream is not None
     if upstream.ndim == 1:
         upstream, used = upstream[:, None], used if isinstance(used, bool) else used[..., None]
-    rows = settled(any_over(used, [-1]))
-    # Compiled code is slow to reduce down long columns, and a batch lies along the rows.
+    # A compiled graph pays for these reductions at every step, so it follows only a layer's batch.
     is_cheap = not visit.is_traced or known(upstream.shape[-2] <= 4)
+    is_layer = any(nodes.is_input(factor) for factor, _ in visit.node.next_functions[-2:])
+    rows = not (is_cheap or is_layer) or settled(any_over(used, [-1]))
     columns = not is_cheap or settled(any_over(used, [-2]))
     found = {}
     for place, gradient in visit.given():
