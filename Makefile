@@ -19,7 +19,7 @@ check-routes: $(ROUTES)
 route-aten route-stable: route-%: $(INSTALLED)
 	$(BACKEND) --target tests/routes/backend.py:$* --semantics $*
 route-export: $(INSTALLED)
-	$(ROUTE) --target export:primrefs
+	$(ROUTE) --target export:primrefs --known tests/routes/export.toml
 route-onnx: $(INSTALLED)
 	$(ROUTE) --target onnxruntime:primrefs --semantics stable --known tests/routes/onnxruntime.toml
 

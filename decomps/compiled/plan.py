@@ -13,6 +13,7 @@ from ...refs.compat.engine import ThreadState
 from ...refs.compat.tracing import is_symbolic
 from ...refs.core import loss
 from ...refs.core.evaluators import Evaluator
+from ...refs.core.rowwise import vectorwise
 from ...refs.semantics import Semantics
 from ..choices import Choice
 from ..compat.compilers import allowing_retained_graphs, inputs_with_history, sound_caches
@@ -85,6 +86,8 @@ class Plan:
         op = overload.entry.op
         if _is_noise(overload):
             return not self.profile
+        if op is not None and isinstance(op.signature, vectorwise):
+            return True  # torch's formula is 0 / 0 at a tiny norm that aten would round to 0.
         if op is not None and isinstance(op.signature, loss):
             return True  # Autograd would take a composite apart before the table could see it.
         conventions = ("edge_gradients", *(() if op is None else op.signature.conventions))

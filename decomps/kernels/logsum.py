@@ -76,12 +76,14 @@ class LogSumExp(FastPath):
             top = maximum if tuning.backward_reuses_forward else tuning.amax(x, dims)
             at_top = prims.constant(0, x)
             if shows_overflow(call):
-                overflowed = all_of(top == math.inf, upstream != 0)
-                at_top = tuning.stored(where(overflowed, math.nan, at_top))
-            # The terms are finite even in a row with a NaN, so that a share of 0 leaves 0.
-            terms = tuning.exp(where(x < top, x - top, at_top), may_cancel=False)
+                at_top = where(all_of(top == math.inf, upstream != 0), math.nan, at_top)
             if tuning.backward_reuses_forward:
-                return [terms * tuning.stored(_share(upstream, top, rest + 1))]
+                # With one more input to `exp`, Inductor would store its steps at full size.
+                share = tuning.stored(_share(upstream, top, rest + 1))
+                terms = tuning.exp(x - top, may_cancel=False)
+                return [where(x < top, terms * share, tuning.stored(share + at_top))]
+            # The terms are finite even in a row with a NaN, so that a share of 0 leaves 0.
+            terms = tuning.exp(where(x < top, x - top, tuning.stored(at_top)), may_cancel=False)
             terms = tuning.stored_terms(terms, dims)
             total = tuning.sum(terms, dims)
             return [terms * _share(upstream, top, where(isnan(total), 1, total))]
