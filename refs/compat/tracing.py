@@ -1,7 +1,7 @@
 """Questions about tracers and transforms, which only torch's private APIs answer."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -134,9 +134,9 @@ def define_copy(name: str, schema: str, with_rule: Callable[..., Tensor]) -> Cal
     library.define(name + schema)
     library.impl(name, lambda x, *others: x.clone(), "CompositeExplicitAutograd")
     library.impl(name, with_rule, "Autograd")
-    op = getattr(torch.ops.primrefs, name).default
+    op: Any = getattr(torch.ops.primrefs, name).default
     torch.library.register_vmap(
-        op,  # type: ignore[arg-type]
+        op,
         lambda info, dims, *args: (copy_in_graph(op, *args), dims[0]),
         lib=library,
     )
