@@ -55,5 +55,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make check-routes ARGS="--dtypes float32"
+      - run: make check-routes ARGS="--dtypes float32 --regions ordinary,ties,special-values"
       - run: make test-models
