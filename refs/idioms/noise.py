@@ -42,8 +42,11 @@ def without_zeros(samples: Tensor) -> Tensor:
     """torch's own exponential samples, with a tiny number in place of each 0."""
     limits = torch.finfo(samples.dtype)
     # Hardware may flush a subnormal number, but computes float16 in float32, where it is normal.
-    least = limits.smallest_normal * (limits.eps if samples.dtype == torch.float16 else 1)
-    return samples.masked_fill_(samples == 0, least)
+    if samples.dtype != torch.float16:
+        return samples.masked_fill_(samples == 0, limits.smallest_normal)
+    # A compiler rounds to float16 only at the end, so there such a sample is not 0 yet.
+    least = limits.smallest_normal * limits.eps
+    return samples.masked_fill_(samples < least, least)
 
 
 def gumbel_from_uniform(uniform: Tensor, dtype: torch.dtype) -> Tensor:
