@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 
 from ...refs import prims
 from ...refs.compat.tensors import is_cheap_to_read
+from ...refs.compat.tracing import dynamo_reads_instance_dicts
 from ..compat.dispatcher import Kernel
 from ..kernels.reading import surely_finite
 from .scopes import in_force
@@ -136,6 +137,8 @@ class _Switch:
             return self
         if self._name not in module.__dict__:
             raise AttributeError(self._name)
+        if torch.compiler.is_dynamo_compiling() and not dynamo_reads_instance_dicts():
+            return False  # Reading the flag would come back here. The slow path is always right.
         if torch.compiler.is_compiling() or in_force.kernel(ATTENTION) is None:
             return module.__dict__[self._name]
         return not self._wrong(module) and module.__dict__[self._name]

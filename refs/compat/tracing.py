@@ -17,6 +17,15 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+@uses_private_api
+def dynamo_reads_instance_dicts() -> bool:
+    """Whether it takes `x.__dict__[name]` from the dict. Older releases ask a descriptor first."""
+    from torch._dynamo.variables import dicts
+
+    return hasattr(dicts, "DunderDictVariable")
+
+
 def is_symbolic(number: object) -> bool:
     """Whether a tracer stands behind this number, so that reading it would specialize the graph."""
     if torch.compiler.is_dynamo_compiling() and isinstance(number, (int, float)):
