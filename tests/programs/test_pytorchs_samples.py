@@ -5,6 +5,7 @@ above 4,096 elements, where the eager fast paths begin.
 """
 
 import copy
+import dataclasses
 import itertools
 import warnings
 
@@ -13,13 +14,18 @@ import torch
 from support import wide
 from torch.utils import _pytree as pytree
 
-from primrefs import decomps
+from primrefs import decomps, refs
 from primrefs.decomps.eager.blocks import observing
 
 pytestmark = pytest.mark.slow
 
 LARGE, FEW = 4096, 3
 UNINITIALIZED = ("empty", "new_empty", "resize")
+
+SEMANTICS = {torch.corrcoef: dataclasses.replace(refs.STABLE, clamp_tie=refs.ATEN.clamp_tie)}
+"""The correlations of two observations lie on the bounds of a clamp. Their gradient is 0, and by
+rule 4 the rounding errors of torch's matrix product pass that clamp, as they do up to torch 2.13.
+"""
 
 
 def is_float(x):
@@ -84,7 +90,8 @@ def difference(ours, stock, order):
 
 def faults(function, arguments, taken):
     stock, _ = orders(function, arguments)
-    with observing({}, None, lambda op, *call: taken.append(op)), decomps.use():
+    block = decomps.use(semantics=SEMANTICS.get(function, refs.STABLE))
+    with observing({}, None, lambda op, *call: taken.append(op)), block:
         ours, error = orders(function, arguments)
     if len(ours) < len(stock):
         yield f"order {len(ours)} raises {error!r:.200}"
