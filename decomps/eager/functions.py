@@ -20,7 +20,7 @@ from ...refs.zeros.screening import exempt
 from ..compat.dispatcher import Hook, Kernel, redirect
 from ..compat.graphs import is_wrapper_subclass
 from ..kernels import reading
-from ..kernels.fused import in_float32, seen_between
+from ..kernels.fused import seen_between, through_float32
 from .layers import ATTENTION
 from .overrides import refs_take
 from .scopes import in_force
@@ -88,7 +88,7 @@ def _normalize(
         return result
     if out is not None:
         return normalize.kernel(input, p, dim, eps, out=out)
-    rounded: Tensor = in_float32(lambda x: stock(x, p, dim, eps), input)
+    rounded: Tensor = through_float32(lambda x: stock(x, p, dim, eps), input)
     return rounded
 
 
@@ -114,7 +114,7 @@ def _multilabel(
     is_half = input.dtype in HALVES
     if all(x.dtype in (input.dtype, torch.int64) for x in others):
         wide = [x.float() if is_half and x is not None else x for x in (target, weight)]
-        result: Tensor = in_float32(lambda x: stock(x, *wide, *args, **kwargs), input)
+        result: Tensor = through_float32(lambda x: stock(x, *wide, *args, **kwargs), input)
         if not result.numel() or seen_between(result, -math.inf, math.inf):
             return result
     return by(multilabel_soft_margin_loss.kernel, input, semantics=_semantics_of(LOGSIGMOID))

@@ -67,7 +67,7 @@ def is_in_sight(x: Tensor) -> bool:
     return x.dtype in FLOATS and not is_tracing() and values_of(x) is not None and x.numel() > 0
 
 
-def in_float32(function: Callable[[Tensor], Any], x: Tensor) -> Any:
+def through_float32(function: Callable[[Tensor], Any], x: Tensor) -> Any:
     """For an op whose gradient formula rounds each step to a half type. It may give a tuple."""
     if x.dtype not in HALVES:
         return function(x)

@@ -11,7 +11,7 @@ from ...refs.compat.tracing import is_transformed
 from ...refs.ops.likelihoods import multilabel_soft_margin_loss
 from ...refs.prims import positions, where
 from .eager_math import widen
-from .fused import Ways, fused, in_float32, seen_between
+from .fused import Ways, fused, seen_between, through_float32
 from .interface import FastPath, fast_path
 from .reading import surely_above
 
@@ -20,7 +20,7 @@ _MARGIN = 40
 
 
 def _in_float32(kernel: Callable[..., Tensor], x: Tensor, target: Tensor, *options: Any) -> Tensor:
-    result: Tensor = in_float32(lambda wide: kernel(wide, widen(target), *options), x)
+    result: Tensor = through_float32(lambda wide: kernel(wide, widen(target), *options), x)
     return result
 
 

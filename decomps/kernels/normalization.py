@@ -25,7 +25,7 @@ from ...refs.ops.moments import (
 from ...refs.ops.normalization import batch_dims, channel_shape, grouped, laid_out, last_dims
 from ...refs.prims import cast, constant, where
 from ...refs.zeros.screening import exempt
-from .fused import Ways, fused, in_float32, seen_between
+from .fused import Ways, fused, seen_between, through_float32
 from .interface import FastPath, Gradients, Result, fast_path
 from .reading import FEW
 from .tuning import Tuning
@@ -205,7 +205,7 @@ def _renorm(by: Ways, x: Tensor, p: Any, dim: int, maxnorm: Any) -> Any:
     if not (is_fit and seen_between(x.abs() if x.is_complex() else x, -reach, reach)):
         return by.definition(x, p, dim, maxnorm)
     if x.dtype == torch.float16:
-        return in_float32(lambda x: by.aten(x, p, dim, maxnorm), x)
+        return through_float32(lambda x: by.aten(x, p, dim, maxnorm), x)
     result = by.aten(x, p, dim, maxnorm)
     exempt(result.grad_fn)
     return result

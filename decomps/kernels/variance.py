@@ -14,7 +14,7 @@ from ...refs.ops.variance import spread, spread_of
 from ...refs.prims import cast, where
 from ...refs.semantics import Semantics
 from ...refs.zeros.screening import exempt
-from .fused import Ways, fused, in_float32
+from .fused import Ways, fused, through_float32
 from .interface import FastPath, Gradients, Result, fast_path
 from .normalization import is_sound, moments_for, stored
 from .tuning import Tuning
@@ -31,7 +31,7 @@ def _with_a_look(is_root: bool, by: Ways, x: Tensor, dim: Any = None, **options:
         exempt(value.grad_fn)
         return found
 
-    return in_float32(run, x)
+    return through_float32(run, x)
 
 
 fused("var.correction", "var_mean.correction")(functools.partial(_with_a_look, False))

@@ -309,9 +309,9 @@ def _parameters_are_per_channel(call: Call) -> None:
 
 @quirk(group_norm)
 def _groups_are_not_empty(call: Call) -> None:
-    if not probe.group_norm_takes_empty_groups():
-        is_empty = any(holds(size == 0) for size in call.arguments["input"].shape[1:])
-        require(not is_empty, "group_norm(): a group must have at least one element")
+    if any(holds(size == 0) for size in call.arguments["input"].shape[1:]):
+        is_taken = probe.group_norm_takes_empty_groups()
+        require(is_taken, "group_norm(): a group must have at least one element")
 
 
 @quirk(batch_norm, instance_norm)

@@ -16,6 +16,7 @@ from primrefs.decomps.eager import closed_forms
 from primrefs.decomps.kernels import eager_math, reading
 from primrefs.decomps.kernels.interface import path_of
 from primrefs.opinfos.ops import SPECS
+from primrefs.refs.compat.probe import angle_sees_sign_of_zero
 from primrefs.refs.registry import OPS
 from primrefs.tools import check
 from primrefs.tools.checking.evaluation import Depth
@@ -23,7 +24,6 @@ from primrefs.tools.checking.reports.text import render
 from primrefs.tools.checking.targets.eager import Use
 from primrefs.tools.checking.targets.stacking import stacking_key
 
-SEES_SIGN_OF_ZERO = bool(torch.tensor(-0.0).angle())
 WITH_A_PATH = [spec for spec in SPECS.values() if has_fast_path(spec.name)]
 each_with_a_path = pytest.mark.parametrize("spec", WITH_A_PATH, ids=lambda spec: spec.name)
 each_torch_op = pytest.mark.parametrize(
@@ -243,7 +243,8 @@ def test_off_cpu_no_value_is_read(spec, dtype):
         result = call(*leaves)
         result.backward(torch.ones_like(result))
     assert leaves[0].grad.is_meta
-    if spec.name in ("abs", "hardsigmoid") or (spec.name == "angle" and not SEES_SIGN_OF_ZERO):
+    is_plain_angle = spec.name == "angle" and not angle_sees_sign_of_zero()
+    if spec.name in ("abs", "hardsigmoid") or is_plain_angle:
         assert not attempt.called  # aten has these right.
         return
     op, semantics, args, _ = attempt.call_args_list[0].args
