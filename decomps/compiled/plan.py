@@ -33,6 +33,7 @@ from ..table.profile import Profile
 from ..table.tables import table_of
 from .fingerprint import fingerprint
 from .formulas.rewriting import rewrite_formulas
+from .shrinks import SHRINKS
 from .traced_paths import Compiled
 
 _in_force = ThreadState("primrefs.plan")
@@ -109,9 +110,11 @@ class Plan:
             differentiable = Fitted.to(self.profile)
             evaluator, of_hooks = Evaluator(), replace(differentiable, lowerings={})
         kernels: dict[OpOverload, Kernel] = {}
-        around = self._around_attention()
         for o in self._replaced():
             kernels |= overrides([o], self._semantics_of(o), of_hooks)
+        around = self._around_attention()
+        if self.choice.strong_zeros:
+            around |= {op: kernel for op, kernel in SHRINKS.items() if op not in kernels}
         always = {op for o in self._replaced() if self._has_own_gradient(o) for op in o.variants}
         # torch's formulas for pow raise on a symbolic base or exponent.
         if_symbolic = {op for o in select("pow") for op in o.variants}

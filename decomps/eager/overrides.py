@@ -62,7 +62,7 @@ def eager_overrides(overloads: Iterable[Overload], semantics: Semantics) -> Over
     kernels = {}
     for overload in overloads:
         entry, op = overload.entry, overload.entry.op
-        if entry.is_backward or (op is not None and not path_of(op).needs_override()):
+        if entry.is_backward or (op is not None and op.signature.aten_suffices):
             continue
         if op is not None and op.signature.left_to_aten:
             kernels.update(_keeping_fused(overload, semantics))

@@ -69,10 +69,6 @@ class FastPath:
 
     # Eager code asks these in turn. They get the arguments of the public function.
 
-    def needs_override(self) -> bool:
-        """False if aten gives our answer to every call on this machine."""
-        return not self.op.signature.aten_suffices
-
     def is_atens(self, semantics: Semantics, tracked: bool, *args: Any, **kwargs: Any) -> bool:
         """Whether aten gives our answer to this call. If `tracked`, a derivative may be taken."""
         has_atens_value = self.op.signature.guards_kernel and not getattr(self.op.slope, "value", 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
+from ...refs.compat.nodes import may_be_hinge
 from ...refs.core import Call
 from ...refs.core.promotion import BOOL, FLOATS, INTEGERS
 from ...refs.ops.selection import maximum, minimum, nan_to_num, relu
@@ -66,11 +67,9 @@ def to_the_larger(upstream: Tensor, needed: tuple[bool, bool], a: Tensor, b: Ten
 
 @fast_path(relu)
 class Relu(FastPath):
-    def needs_override(self) -> bool:
-        """With no accelerator aten gives every answer, and a hook would cost more than the op."""
-        return not ZERO_KEEPS_ITS_SIGN or torch.accelerator.current_accelerator() is not None
-
     def is_atens(self, semantics: Semantics, tracked: bool, x: Tensor) -> bool:
+        if tracked and may_be_hinge(x):
+            return False  # aten's node cannot tell what it dropped from what lay on 0.
         return (ZERO_KEEPS_ITS_SIGN and x.is_cpu) or x.dtype in INTEGERS
 
     def eager(self, semantics: Semantics, x: Tensor) -> Result:

@@ -357,8 +357,25 @@ def fraction(node: Node) -> tuple[Tensor | float, Tensor]:
     return 1, saved_result(node).reciprocal()
 
 
-def adds_a_constant(node: Node) -> bool:
-    return is_a(node, "add", "sub", "rsub") and sum(bool(n) for n, _ in node.next_functions) == 1
+def may_be_hinge(x: Tensor) -> bool:
+    """Whether a constant was added to it in its last few sums, moves and products."""
+    steps = [x.grad_fn]
+    for _ in range(4):
+        earlier: list[Node] = []
+        for node in steps:
+            if node is not None and _is_affine(node.__class__):
+                children = [child for child, _ in node.next_functions if child is not None]
+                if len(children) == 1 and is_a(node, "add", "sub", "rsub"):
+                    return True
+                earlier += children[:2]
+        if not (steps := earlier):
+            break
+    return False
+
+
+@functools.lru_cache(maxsize=2048)
+def _is_affine(node_class: type) -> bool:
+    return kind_of(node_class) in (Kind.SUM, Kind.MOVE) or _op_of(node_class) in ("mul", "div")
 
 
 def upstream_of(node: Node, value: float) -> list[Tensor]:

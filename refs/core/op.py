@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from ..compat.engine import is_tracing
-from ..compat.nodes import growth_of
+from ..compat.nodes import growth_of, may_be_hinge
 from ..compat.tracing import constant_when_compiled, whole_for_our_backends
 from ..semantics import STABLE, Semantics, require_semantics
 from ..zeros import calls, passes
@@ -100,7 +100,10 @@ class Signature(ABC):
     steep: Callable[..., Mask] | None = None
     """From the arguments, by name, to where the value is finite and its slope in `input` is not."""
     drops: Callable[..., Mapping[str, Mask]] | None = None
-    """From the same to the elements of each operand that a constant, such as a weight, drops."""
+    """From the same to the elements of each operand that a constant, such as a weight, drops.
+
+    A selection needs it if it gives no gradient at a corner, which is no mask.
+    """
 
     def __call__(self, definition: Callable[_P, Any]) -> "Op[_P]":
         return Op(self, definition)
@@ -115,6 +118,9 @@ class Signature(ABC):
 
     def is_selection(self) -> bool:
         return False
+
+    def has_corners(self) -> bool:
+        return self.drops is not None and self.is_selection()
 
     def admit(self, call: Call) -> None:  # noqa: B027
         """Check and normalize the arguments that are not operands."""
@@ -242,11 +248,20 @@ class Op(Generic[_P]):
 
         A definition needs that `always`, and a single node only where it has an edge.
         """
-        signature = self.signature
-        tracked = sum(isinstance(x, Tensor) and x.requires_grad for x in arguments.values())
-        selects = signature.is_selection()
-        if tracked < 1 + selects or not passes.wants_records():
+        if not passes.wants_records():
             return compute(arguments)
+        if self.signature.has_corners():
+            # Its node takes each 0 for a corner, which costs no memory and loses few cures.
+            is_needed = may_be_hinge(arguments["input"])
+        else:
+            tracked = sum(isinstance(x, Tensor) and x.requires_grad for x in arguments.values())
+            is_needed = tracked > self.signature.is_selection()
+        return self._record(compute, arguments, always) if is_needed else compute(arguments)
+
+    def _record(
+        self, compute: Callable[[dict[str, Any]], _Result], arguments: dict[str, Any], always: bool
+    ) -> _Result:
+        signature = self.signature
         if is_tracing():
             edges = calls.later(self._edges, arguments)
             if signature.steep is not None:
@@ -258,7 +273,7 @@ class Op(Generic[_P]):
             elif found.are_none() and not always:
                 return compute(arguments)
             edges = functools.partial(calls.Edges, *found)
-        growth = None if selects else growth_of(self.name)
+        growth = None if signature.is_selection() else growth_of(self.name)
         result: _Result = calls.recorded(
             compute, arguments, calls.Record(growth, signature.row_dims(arguments), edges)
         )
@@ -302,6 +317,12 @@ class Op(Generic[_P]):
 
     def define(self, call: Call, *args: Any) -> Tensor:
         """The first variant that applies to the call, or else the main definition."""
+        if self.signature.has_corners() and args[0].requires_grad and passes.wants_records():
+            named = dict(zip(self.names, args, strict=True))
+            return self._record(lambda given: self._by_formula(call, *given.values()), named, True)
+        return self._by_formula(call, *args)
+
+    def _by_formula(self, call: Call, *args: Any) -> Tensor:
         for applies, formula in self.variants:
             if applies(call):
                 return formula(call, *args)

@@ -54,6 +54,9 @@ def clamp(
     group="activations",
     dtypes=INTEGERS + FLOATS,
     selects=True,
+    drops=lambda input, min_val=-1, max_val=1, **_: {
+        "input": (input < min_val) | (input > max_val)
+    },
     inplace=True,
     inplace_flag=True,
     conventions=("out_of_range",),

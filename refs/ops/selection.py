@@ -42,6 +42,7 @@ def _with_ties(winner: Tensor, a: Tensor, b: Tensor, total: Tensor) -> Tensor:
     group="activations",
     dtypes=INTEGERS + FLOATS,
     selects=True,
+    drops=lambda input, **_: {"input": input < 0},
     inplace=True,
     inplace_flag=True,
 )

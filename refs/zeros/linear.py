@@ -16,9 +16,6 @@ from .repairs import Found, Visit, seed, summed
 
 def of_sum(visit: Visit) -> Found:
     marks = visit.marks[0]
-    if nodes.adds_a_constant(visit.node):
-        # Only by chance does the sum lie on 0, so a later `relu` has dropped what it seems to.
-        marks = marks._replace(used=marks.unclipped)
     return {p: marks.map(functools.partial(onto, shape=x.shape)) for p, x in visit.given()}
 
 

@@ -168,14 +168,16 @@ def of_operand(visit: Visit, operand: Operand, upstream: Tensor, marks: Marks) -
     (gradient,), dims, edges = visit.gradients, operand.call.dims, operand.call.edges()
     assert gradient is not None
     shape, doubtful = gradient.shape, visit.marks[0].doubtful
-    if operand.call.growth is None:
-        return {
-            0: at_ties(visit.marks[0], both(marks.used, edges.ties.get(operand.name, False)), shape)
-        }
 
     def inward(mask: Mask) -> Mask:
         mask = mask if dims is None else over_rows(mask, upstream, len(shape), dims)
         return onto(without(mask, edges.unused.get(operand.name, False)), shape)
+
+    if operand.call.growth is None:
+        if edges.unused:
+            return {0: marks._replace(doubtful=False).map(inward)._replace(doubtful=doubtful)}
+        ties = both(marks.used, edges.ties.get(operand.name, False))
+        return {0: at_ties(visit.marks[0], ties, shape)}
 
     found = behind(marks, operand.call.growth, upstream).map(inward)
     if (steep := both(operand.steep(), marks.used)) is not False:

@@ -68,6 +68,13 @@ VISIBLE = {
     "a factor with a gradient": (lambda x: x[0].sqrt() * x[1].sqrt(), [0, 0], [nan, nan]),
     "a bias of log(0)": (biased_attention, [0, 1], [nan, 0]),
     "a corner of hardsigmoid": (lambda x: F.hardsigmoid(x.sqrt() - 3) ** 2, [0], [nan]),
+    "a corner of softshrink": (lambda x: F.softshrink(-x.sqrt() - 0.5) ** 2, [0, 4], [nan, 1]),
+    "a corner of hardshrink": (lambda x: F.hardshrink(x.sqrt(), 0.0) ** 2, [0, 4], [nan, 1]),
+    "a corner of relu6": (lambda x: F.relu6(x.sqrt()) ** 2, [0, 4], [nan, 1]),
+    "a corner of hardtanh": (lambda x: (F.hardtanh(x.sqrt() - 1) + 1) ** 2, [0, 1], [nan, 1]),
+    "a margin of 0": (lambda x: (x.sqrt() - 0).relu() ** 2, [0, 4], [nan, 1]),
+    "a hinge on its corner": (lambda x: (x.sqrt().exp() - 1).relu_() ** 2, [0], [nan]),
+    "a ref on its corner": (lambda x: refs.relu(x.sqrt()) ** 2, [0, 4], [nan, 1]),
     "a Hill curve": (lambda p: 1 / (1 + (-p.log()).exp()), [0, 1], [nan, 0.25]),
     "an overflow undone": (lambda x: (-(x.exp() ** 0.01)).exp(), [89], [nan]),
     "an underflow": (lambda x: x.exp().log().reciprocal(), [-110], [nan]),
@@ -81,6 +88,9 @@ EXACT = {
         [0, 1],
     ),
     "a hinge": (lambda x: (x.sqrt() - 1).relu() + (2 - x**-2).relu(), [0, 4], [0, 0.28125]),
+    "a scaled hinge": (lambda x: (2 * (x.sqrt() - 1).view(2, 1)).relu_(), [0, 4], [0, 0.5]),
+    "a ramp": (lambda x: F.relu6(x.sqrt() - 1), [0, 4], [0, 0.25]),
+    "a dead zone": (lambda x: F.softshrink(x.sqrt()) + F.hardshrink(x.sqrt()), [0, 4], [0, 0.5]),
     "pooling": (lambda x: F.adaptive_max_pool1d(x.log()[None], 1), [0, 2], [0, 0.5]),
     "a constant factor": (lambda x: x.sqrt() * T([0, 1]), [0, 4], [0, 0.25]),
     "a constant factor before": (lambda x: (x * T([0, 1])).log().exp(), [3, 4], [0, 1]),
@@ -253,6 +263,24 @@ def test_eager_code_cures_what_overflows_on_the_way_to_0():
 def test_the_corner_of_relu6_is_no_mask(length):
     with decomps.use():
         assert by_backward(lambda x: F.relu6(x.sqrt()) ** 2, leaf([0] * length)).isnan().all()
+        upper = by_backward(lambda x: (F.relu6(6 - x.sqrt()) - 6) ** 2, leaf([0] * length))
+        assert upper.isnan().all()
+        assert not by_backward(lambda x: F.relu6(x.sqrt() - 1), leaf([0] * length)).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shrink", [F.softshrink, F.hardshrink])
+def test_a_compiled_shrink_keeps_torchs_values_and_gradients(shrink, dtype):
+    points = [-inf, -2, -0.3, -0.1, -0.0, 0, 0.1, 0.3, 2, inf, nan]
+    found = []
+    for backend in ("aot_eager", decomps.backend(lambda graph, inputs: graph, semantics="stable")):
+        torch.compiler.reset()
+        x = leaf(points, dtype=dtype)
+        y = torch.compile(lambda x: shrink(x, 0.3), backend=backend)(x)
+        y.sum().backward()
+        found.append((y.detach(), y[:-1].signbit(), x.grad))
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 
 def test_both_parts_of_an_unknown_complex_gradient_are_nan():
