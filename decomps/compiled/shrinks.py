@@ -15,7 +15,8 @@ def _with_corners(stock: Kernel, x: Tensor, lambd: Any = 0.5) -> Tensor:
     if not (torch.is_grad_enabled() and x.requires_grad):
         return result
     gap = torch.where(x < 0, -x, x) - lambd
-    return result - torch.ops.aten.hardtanh.default(torch.where(gap == 0, gap, 1), 0, 0)
+    zeros: Tensor = torch.ops.aten.hardtanh.default(torch.where(gap == 0, gap, 1), 0, 0)
+    return result - zeros
 
 
 SHRINKS: dict[OpOverload, Kernel] = dict.fromkeys(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...refs.compat import nodes
+from ...refs.compat import nodes, operands
 from ...refs.core.evaluators import Evaluator
 from ...refs.core.promotion import FLOATS, HALVES
 from ...refs.semantics import Semantics
@@ -37,7 +37,7 @@ def in_range_first(path: FastPath, ours: Kernel, semantics: Semantics, in_place:
         node = result.grad_fn
         exempt(node)
         # A checkpoint or an offloader lets the operand be read only once.
-        if nodes.saves_operand(node) and not saves_through_hooks():
+        if operands.saves_operand(node) and not saves_through_hooks():
             node.register_hook(functools.partial(differentiable, args, kwargs))
         return result
 
@@ -49,7 +49,7 @@ def in_range_first(path: FastPath, ours: Kernel, semantics: Semantics, in_place:
         if not torch.is_grad_enabled() or found is None or given is None or given.is_sparse:
             return None
         definition = functools.partial(by_definition, **kwargs)
-        x = nodes.operand(nodes.running_node())
+        x = operands.operand(nodes.running_node())
         return tuple(by_autograd(definition, [..., *args], [x], [True], given))
 
     def by_definition(*args: Any, **kwargs: Any) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.compat import nodes
+from ...refs.compat import nodes, operands
 from ...refs.compat.tracing import is_transformed
 from ...refs.core import Call
 from ...refs.core.outputs import kept_for_backward
@@ -42,7 +42,7 @@ def _by_aten(by: Ways, points: Sequence[Tensor], size: int, p: float, *options: 
         """aten has no second derivative, or one that is NaN at 0. Its rule for `vmap` is wrong."""
         if not (torch.is_grad_enabled() or is_transformed()) or upstream[0] is None:
             return None
-        saved, needed = nodes.points(nodes.running_node()), [x is not None for x in gradients]
+        saved, needed = operands.points(nodes.running_node()), [x is not None for x in gradients]
         if not any(needed):
             return None
         return tuple(by_autograd(by.definition, [*saved, p, *options], saved, needed, upstream[0]))
@@ -108,7 +108,7 @@ def _under_vmap(p: float, gradients: Gradients, upstream: Gradients) -> Gradient
     if not is_transformed() or (given := upstream[0]) is None:
         return None
     node, zero = nodes.running_node(), given.new_zeros(())
-    x1, x2, result = (x + zero for x in (*nodes.points(node), nodes.saved_result(node)))
+    x1, x2, result = (x + zero for x in (*operands.points(node), operands.saved_result(node)))
     sides = (given, x1, x2, result), (given.mT, x2, x1, result.mT)
     backward = torch.ops.aten._cdist_backward
     return tuple(

@@ -86,7 +86,7 @@ _ROW_OPS = _names(
     "softmax safe_softmax log_softmax logsumexp logcumsumexp amax amin aminmax norm "
     "linalg_vector_norm prod cumprod var std var_mean std_mean linalg_cross"
 )
-_FACTORS = {
+FACTORS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "mv": ("self", "vec"),
@@ -107,14 +107,12 @@ _GROWTHS = {
     **dict.fromkeys(_EXPONENTIALS, Growth.EXPONENTIAL),
 }
 # Their slopes are finite if the squares of what they save are.
-_SMOOTH = (_EXPONENTIALS | _FACTORS.keys()) | _names(
+_SMOOTH = (_EXPONENTIALS | FACTORS.keys()) | _names(
     "mul dot vdot leaky_relu abs sin cos atan asinh lerp addcmul hardswish prelu_kernel mse_loss "
     "smooth_l1_loss huber_loss var var_mean vector_norm distances glu softsign"
 )
 MASKS = ("attn_bias", "attn_mask")
 """Saved tensors in which -inf is no accident."""
-_BOUNDS = ("min", "max", "min_val", "max_val", "threshold", "lambd")
-_NARROWER = {torch.double: torch.float, torch.long: torch.int, torch.cdouble: torch.cfloat}
 
 with_strong_zeros: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 """The classes of compiled nodes whose backward graphs were traced with strong zeros, and for each,
@@ -144,7 +142,7 @@ def _is_pointwise(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=2048)
-def _op_of(node_class: Any) -> str:
+def op_of(node_class: Any) -> str:
     """The base of a logarithm or an exponential makes no difference here."""
     name: str = node_class.__name__.partition("Backward")[0].lower()
     return name.removesuffix("2") if name.endswith("exp2") else name
@@ -169,12 +167,12 @@ def kind_of(node_class: Any) -> Kind:
     special["Error"] = Kind.LEAF  # AOTAutograd gives it to a graph's inputs.
     if node_class.__name__ in special:
         return special[node_class.__name__]
-    name = _op_of(node_class)
+    name = op_of(node_class)
     listed = {
         Kind.SUM: _SUMS,
         Kind.MOVE: _MOVES,
         Kind.SELECTION: _SELECTIONS,
-        Kind.PRODUCT: _FACTORS.keys(),
+        Kind.PRODUCT: FACTORS.keys(),
         Kind.ROWWISE: _ROW_OPS,
         Kind.ELEMENTWISE: _ALSO_ELEMENTWISE,
     }
@@ -207,16 +205,16 @@ def growth_of(name: str) -> Growth:
 
 
 def growth(node: Node) -> Growth:
-    if _op_of(node.__class__) == "pow" and not is_python(node):
+    if op_of(node.__class__) == "pow" and not is_python(node):
         exponent = None if hasattr(node, "_raw_saved_exponent") else node._saved_exponent
         if not isinstance(exponent, (int, float)) or 0 < exponent < 1:
             return Growth.ROOT
-    return growth_of(_op_of(node.__class__))
+    return growth_of(op_of(node.__class__))
 
 
 def is_smooth(node: Node) -> bool:
     """Whether its slopes are finite if the squares of what it has saved are."""
-    name = _op_of(node.__class__)
+    name = op_of(node.__class__)
     if node.__class__.__name__ == "PowBackward0":
         return node._saved_exponent in (1, 2, 3)
     return name in _SMOOTH
@@ -225,7 +223,7 @@ def is_smooth(node: Node) -> bool:
 @functools.lru_cache(maxsize=2048)
 def need_no_look(node_class: type) -> tuple[str, ...]:
     """The saved tensors whose NaN or inf either does no harm, or shows in a smaller one."""
-    name = _op_of(node_class)
+    name = op_of(node_class)
     if re.search("pool|pad|fft|leakyrelu", name):
         return ("self",)
     if re.search("(layer|group|rms)norm", name):
@@ -235,100 +233,7 @@ def need_no_look(node_class: type) -> tuple[str, ...]:
 
 def is_a(node: Node, *names: str) -> bool:
     """Whether it is the node of one of these ops."""
-    return _op_of(node.__class__) in names
-
-
-def bounds(node: Node) -> list[tuple[Tensor, Any]]:
-    """The operand of aten's clamp or the like, with each of its bounds."""
-    if is_python(node) or not hasattr(node, "_raw_saved_self"):
-        return []
-    found = [x for name in _BOUNDS if (x := getattr(node, f"_saved_{name}", None)) is not None]
-    found += [3] if is_a(node, "hardsigmoid") else []
-    found += [-x for x in found if is_a(node, "softshrink", "hardshrink", "hardsigmoid")]
-    return [(node._saved_self, bound) for bound in found]
-
-
-def rivals(node: Node) -> Sequence[Tensor]:
-    """What a maximum, a minimum or a clamp chooses among, in the order of its edges."""
-    if not is_a(node, "maximum", "minimum", "fmax", "fmin", "clamp", "clampmin", "clampmax"):
-        return []
-    if is_python(node):
-        return node.saved_tensors  # type: ignore[no-any-return]
-    names = (
-        name for name in ("self", "other", "min", "max") if hasattr(node, f"_raw_saved_{name}")
-    )
-    return [getattr(node, f"_saved_{name}") for name in names]
-
-
-def saves_operand(node: Node) -> bool:
-    return hasattr(node.__class__, "_raw_saved_self")
-
-
-def operand(node: Node) -> Tensor:
-    x: Tensor = node._saved_self
-    return x
-
-
-def saved_result(node: Node) -> Tensor:
-    y: Tensor = node._saved_result
-    return y
-
-
-def points(node: Node) -> list[Tensor]:
-    """The operands of aten's `dist`, `cdist` or `pdist`."""
-    names = (name for name in ("self", "other", "x1", "x2") if hasattr(node, f"_raw_saved_{name}"))
-    return [getattr(node, f"_saved_{name}") for name in names]
-
-
-def row_dims(node: Node, ndim: int) -> list[int]:
-    dims = node.row_dims if hasattr(node, "row_dims") else getattr(node, "_saved_dim", None)
-    dims = [dims] if isinstance(dims, int) else dims or range(ndim)
-    # torch hands a negative dim back as an unsigned number.
-    return sorted((d - 2**64 if d >= 2**63 else d) % ndim for d in dims) if ndim else []
-
-
-def factor(node: Node, right: bool) -> tuple[Tensor, complex]:
-    """A factor of a matrix product, and the number that scales the other one's gradient."""
-    name = _FACTORS[_op_of(node.__class__)][right]
-    return getattr(node, f"_saved_{name}"), getattr(node, "_saved_alpha", 1).conjugate()
-
-
-def _as_number(x: Tensor | None) -> Any:
-    """torch wraps a Python number in such a tensor, also while it traces. Any other stays."""
-    if x.__class__ is not Tensor or x.ndim or x.dtype not in _NARROWER:
-        return x
-    with torch._C._DisableTorchDispatch():
-        # Only a number gives way to a narrower tensor.
-        narrow = torch.empty((), dtype=_NARROWER[x.dtype], device="cpu")
-        return x.item() if torch.result_type(x, narrow) == narrow.dtype else x
-
-
-def constant_factor(node: Node, place: int, gradients: Gradients) -> Tensor | complex:
-    """What multiplies the operand at `place`, if that has no gradient, and otherwise 1."""
-    names = {"mul": ("other", "self"), "dot": ("tensor", "self"), "div": (None, "self")}
-    name = names.get(_op_of(node.__class__), (None, None))[place] if len(gradients) == 2 else None
-    if name is None or is_python(node) or gradients[1 - place] is not None:
-        return 1
-    return _as_number(getattr(node, f"_saved_{name}"))  # type: ignore[no-any-return]
-
-
-def trained_factors(node: Node) -> Sequence[Tensor]:
-    """Those of aten's `mul`, if both have a gradient."""
-    is_product = node.__class__.__name__ == "MulBackward0"
-    has_both = is_product and all(child is not None for child, _ in node.next_functions)
-    return (node._saved_self, node._saved_other) if has_both else ()
-
-
-def scales_by_a_number(node: Node) -> bool:
-    """Whether it multiplies or divides by an ordinary number, and so is no more than a sum."""
-    name = node.__class__.__name__
-    if name in ("MulBackward1", "DivBackward1"):
-        factor = node._saved_other
-    elif name in ("MulBackward0", "DivBackward0") and node.next_functions[1][0] is None:
-        factor = _as_number(node._raw_saved_other.data)
-    else:
-        return False
-    return isinstance(factor, (int, float)) and 1e-4 < abs(factor) < 1e4  # As float16 holds.
+    return op_of(node.__class__) in names
 
 
 def is_input(node: Node) -> bool:
@@ -338,23 +243,6 @@ def is_input(node: Node) -> bool:
             return False
         node = node.next_functions[0][0]
     return node is None or not node.next_functions
-
-
-def exponentials_in(node: Node) -> list[Node]:
-    """Their nodes, if its result is a constant plus some `exp`s, as in `1 + exp(x)`."""
-    terms = [node]
-    for _ in range(4):  # A long chain of sums is no such formula.
-        sums = [x for x in terms if kind_of(x.__class__) is Kind.SUM or scales_by_a_number(x)]
-        terms = [x for x in terms if x not in sums]
-        terms += [child for x in sums for child, _ in x.next_functions if child is not None]
-    return terms if all(is_a(x, "exp", "expm1") for x in terms) else []
-
-
-def fraction(node: Node) -> tuple[Tensor | float, Tensor]:
-    """The dividend and the divisor of aten's `div` or `reciprocal`."""
-    if is_a(node, "div"):
-        return node._saved_self, node._saved_other
-    return 1, saved_result(node).reciprocal()
 
 
 def may_be_hinge(x: Tensor) -> bool:
@@ -375,7 +263,7 @@ def may_be_hinge(x: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=2048)
 def _is_affine(node_class: type) -> bool:
-    return kind_of(node_class) in (Kind.SUM, Kind.MOVE) or _op_of(node_class) in ("mul", "div")
+    return kind_of(node_class) in (Kind.SUM, Kind.MOVE) or op_of(node_class) in ("mul", "div")
 
 
 def upstream_of(node: Node, value: float) -> list[Tensor]:

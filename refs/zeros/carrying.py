@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import nodes, saved
+from ..compat import nodes, operands, saved
 from ..compat.nodes import Gradients, Kind, Node
 from ..compat.tensors import is_cheap_to_read, is_ordinary
 from ..prims import constant
@@ -119,7 +119,7 @@ class Carrier:
 
     def _by_rule(self, visit: Visit, known: Known) -> Found:
         node = visit.node
-        kind = Kind.SUM if nodes.scales_by_a_number(node) else self._found[node]
+        kind = Kind.SUM if operands.scales_by_a_number(node) else self._found[node]
         calls = node.metadata.get(END, ())
         if calls or kind in ARITHMETIC or kind is Kind.OTHER or linear.multiplies(node):
             visit.marks = list(map(self._with_nonzero, visit.upstream, visit.marks))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..compat import nodes
+from ..compat import nodes, operands
 from ..compat.dtensors import is_partial
 from ..compat.nodes import Node
 from ..compat.tensors import is_ordinary
@@ -35,9 +35,9 @@ def of_selection(visit: Visit) -> Found:
     hides_bounds = nodes.is_python(visit.node) and nodes.is_a(visit.node, "hardtanh")
     if 0 in found and (hides_bounds or nodes.is_a(visit.node, "relu")):
         found[0] = found[0]._replace(used=used)
-    for x, bound in nodes.bounds(visit.node) if 0 in found else ():
+    for x, bound in operands.bounds(visit.node) if 0 in found else ():
         found[0] = found[0].joined(in_use(onto(both(used, settled(x == bound)), x.shape)))
-    rivals = nodes.rivals(visit.node) if len(found) > 1 else []
+    rivals = operands.rivals(visit.node) if len(found) > 1 else []
     for place, ties in ties_among({p: rivals[p] for p in found} if rivals else {}).items():
         found[place] = at_ties(found[place], both(used, ties), rivals[place].shape)
     return visit.clear_unused(found) if multiplies(visit.node) else found

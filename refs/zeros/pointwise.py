@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..compat import nodes
+from ..compat import nodes, operands
 from ..compat.dtensors import is_partial
 from ..compat.nodes import Gradients, Growth
 from ..prims import isfinite, isnan
@@ -68,7 +68,9 @@ class _Elements:
 
     def repair(self, place: int, gradient: Tensor) -> Marks:
         visit, node = self.visit, self.node
-        factor = nodes.constant_factor(node, place, visit.gradients) if visit.may_run_again else 1
+        factor = (
+            operands.constant_factor(node, place, visit.gradients) if visit.may_run_again else 1
+        )
         dropped = settled(factor == 0)
         growth = Growth.LINEAR if place == 0 and nodes.is_a(node, "div") else self.growth
         found = behind(self.marks, growth, self.upstream)
@@ -105,12 +107,12 @@ class _Elements:
         divides = nodes.is_a(node, "div" if place else "reciprocal") and not nodes.is_python(node)
         if visit.is_traced or not (divides and visit.may_run_again):
             return False
-        if not (exponentials := nodes.exponentials_in(node.next_functions[place][0])):
+        if not (exponentials := operands.exponentials_in(node.next_functions[place][0])):
             return False
         for each in exponentials:
             each.metadata[_DIVISOR] = True
         # Beside a huge dividend the quotient is not small, though the divisor has overflowed.
-        dividend, divisor = nodes.fraction(node)
+        dividend, divisor = operands.fraction(node)
         return settled(divisor.isinf() & ((self.upstream * dividend).abs() < MODERATE))
 
     def _overflows(self, place: int, gradient: Tensor) -> Mask:
@@ -121,7 +123,7 @@ class _Elements:
         visit = self.visit
         if visit.is_traced or not (visit.may_run_again and visit.cures):
             return False
-        factors = nodes.trained_factors(self.node)
+        factors = operands.trained_factors(self.node)
         if not factors or not may_hold_nan(gradient * 0):
             return False
         is_finite = isfinite(self.upstream) & isfinite(factors[1 - place])
@@ -151,7 +153,7 @@ class _Elements:
     def _new_doubts(self, terms: Tensor) -> Mask:
         if self.is_wave:
             # The angle that `acos(-1)` gives is rounded, so here a slope of 0 is only nearly so.
-            rounding = nodes.operand(self.node).abs() * torch.finfo(terms.dtype).eps
+            rounding = operands.operand(self.node).abs() * torch.finfo(terms.dtype).eps
             return terms.abs() < self.upstream.abs() * rounding
         if self.growth is Growth.OTHER and self.marks.unsaturated is not True:
             # Unless an `exp` follows, a logarithm grows without bound as its operand underflows.

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..compat import nodes
+from ..compat import nodes, operands
 from ..compat.dtensors import is_dtensor
 from ..compat.tensors import is_ordinary
 from ..compat.tracing import known
@@ -33,7 +33,7 @@ def of_rows(visit: Visit) -> Found:
     node, found = visit.node, {}
     given = [(g, m) for g, m in zip(visit.upstream, visit.marks, strict=True) if g is not None]
     for place, gradient in visit.given():
-        marks, dims = Marks(), nodes.row_dims(node, gradient.ndim)
+        marks, dims = Marks(), operands.row_dims(node, gradient.ndim)
         counts: Mask = EXEMPT in node.metadata or not visit.may_hold_nan
         for g, own in given:
             in_rows = functools.partial(over_rows, upstream=g, ndim=gradient.ndim, dims=dims)
@@ -131,7 +131,7 @@ def _with_other_factor(visit: Visit, place: int, upstream: Tensor, used: Mask) -
     if not (visit.may_run_again and (is_spoilt or is_constant)):
         visit.is_stuck |= is_spoilt
         return True
-    other, scale = nodes.factor(visit.node, right=is_left)
+    other, scale = operands.factor(visit.node, right=is_left)
     if not is_ordinary(other):
         return True
     other = other[:, None] if other.ndim == 1 else other
