@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import refs
+from ...refs.compat.probe import group_norm_takes_empty_groups
 from ..differences import known
 from ..edges import ANY, Edge, Inputs, where
 from ..oracles import Rows, Rowwise, Scale, Situation
@@ -255,7 +256,8 @@ def _channel_samples(*between: Any, after: tuple[Any, ...] = ()) -> Callable[[Dr
         yield Sample("ordinary", call((2, 2, 3), weight, bias))
         yield Sample("non-contiguous", call((1, 4, 2, 2), None, None), [draws.channels_last])
         yield Sample("broadcast", call((2, 2, 3), weight, None), [draws.expanded])
-        yield Sample("empty", call((2, 2, 0), None, None))
+        has_no_empty_rows = len(between) == 1 and not group_norm_takes_empty_groups()
+        yield Sample("empty", call((0, 2, 3) if has_no_empty_rows else (2, 2, 0), None, None))
         yield Sample("mixed dtypes", call((1, 2, 4), *wide))
         if between == (None, None):
             # By keyword, nothing asks for their gradients.

@@ -6,6 +6,7 @@ import functools
 import pytest
 from support import ROOT, each_spec, with_first_samples
 
+from primrefs.refs.compat.probe import angle_sees_sign_of_zero
 from primrefs.tools import check
 from primrefs.tools.checking.reports.text import render
 
@@ -55,6 +56,9 @@ def test_an_op_passes(route, spec, monkeypatch):
     )
     if route == "onnxruntime" and spec.name in NOT_IN_ONNX:
         assert [cell.status for cell in report.cells] == ["not covered"]
+    elif route == "export" and spec.name == "angle" and angle_sees_sign_of_zero():
+        # No table has an entry for it, so the program keeps aten's kernel, which gives pi.
+        assert [finding.input for finding in report.findings] == ["angle(float32([-0.0]))"]
     else:
         # A known difference may seem stale for want of its sample.
         assert dataclasses.replace(report, stale=[]).passed, render(report)

@@ -371,3 +371,14 @@ def test_a_dropped_row_adds_nothing(name, route):
 def test_a_name_selects_the_op_that_torch_builds_on():
     assert set(select("instance_norm")) > set(select("batch_norm"))
     assert select("normalize") == select("vector_norm")
+
+
+@pytest.mark.parametrize("semantics", [refs.STABLE, refs.ATEN], ids=["STABLE", "ATEN"])
+def test_an_empty_group_is_refused_if_torch_refuses_it(semantics):
+    def outcome(function):
+        try:
+            return function(torch.ones(2, 2, 0), 2).shape
+        except RuntimeError:
+            return "refused"
+
+    assert outcome(functools.partial(refs.group_norm, semantics=semantics)) == outcome(F.group_norm)

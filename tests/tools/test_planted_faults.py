@@ -68,6 +68,15 @@ ONE_OF_EACH_SIGNATURE = (
 )
 
 
+UNSOUND_IN_FLOAT64 = {
+    # Its gradient is `exp(-(result + x * x / 2))`, whose terms cancel beyond 1e8.
+    "log_ndtr": {"near overflow", "whole range", "large offsets"},
+    # It rounds `pi * x`, so at 1e17 the sign of its gradient is chance.
+    "sinc": {"whole range"},
+}
+"""The regions in which aten's gradient is wrong in float64 too, and an alarm is due."""
+
+
 def test_there_are_many():
     assert len(FAULTS) >= 30
 
@@ -87,7 +96,11 @@ def test_sound_targets_raise_no_alarm(spec, shared_oracle):
         targets += ["aten", lambda function, inputs: function]
     for target in targets:
         report = check(target, ops=[spec.name], dtypes=dtypes)
-        assert report.passed, render(report)
+        if target is in_float64 and (regions := UNSOUND_IN_FLOAT64.get(spec.name)):
+            found = {(finding.kind, finding.region) for finding in report.findings}
+            assert found == {("gradient", region) for region in regions}, render(report)
+        else:
+            assert report.passed, render(report)
 
 
 def _is_special(op, args):
