@@ -41,9 +41,6 @@ PRIMITIVES: frozenset[torch._ops.OpOverloadPacket] = frozenset(
 )
 """What the default table emits. Backends count on this set, so it never grows."""
 
-ALL_PRIMITIVES = PRIMITIVES | {torch.ops.aten.bmm}
-"""With those that only an op which is named brings into a table."""
-
 exp = torch.exp
 floor = torch.floor
 log = torch.log

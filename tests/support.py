@@ -13,7 +13,7 @@ import torch
 
 from dev.entries import dispatched
 from dev.entries import has_entry as has_entry
-from primrefs import decomps
+from primrefs import decomps, refs
 from primrefs.decomps.kernels.interface import FastPath, path_of
 from primrefs.opinfos.ops import SPECS
 from primrefs.opinfos.spec import stacking
@@ -21,6 +21,9 @@ from primrefs.refs.registry import OPS
 
 ROOT = Path(__file__).parent.parent
 inf, nan = math.inf, math.nan
+
+ALL_PRIMITIVES = refs.PRIMITIVES | {torch.ops.aten.bmm}
+"""With those that only an op which is named brings into a table."""
 
 each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=list(SPECS))
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ...refs import prims
-from ...refs.compat.nodes import may_be_hinge
 from ...refs.core import Call
 from ...refs.core.promotion import BOOL, FLOATS, INTEGERS
 from ...refs.ops.selection import maximum, minimum, nan_to_num, relu
 from ...refs.prims import where
 from ...refs.semantics import Semantics
+from ...refs.zeros.hinges import may_be_hinge, note_no_zeros
 from ..compat.aten_kernels import unhooked
 from .eager_math import ZERO_KEEPS_ITS_SIGN, aten, where_above, where_marked
 from .interface import FastPath, Gradients, Result, fast_path, linked_to
@@ -68,15 +68,16 @@ def to_the_larger(upstream: Tensor, needed: tuple[bool, bool], a: Tensor, b: Ten
 @fast_path(relu)
 class Relu(FastPath):
     def is_atens(self, semantics: Semantics, tracked: bool, x: Tensor) -> bool:
-        if tracked and may_be_hinge(x):
-            return False  # aten's node cannot tell what it dropped from what lay on 0.
+        if tracked and may_be_hinge(x) and not note_no_zeros(x):
+            return False
         return (ZERO_KEEPS_ITS_SIGN and x.is_cpu) or x.dtype in INTEGERS
 
     def eager(self, semantics: Semantics, x: Tensor) -> Result:
         def backward(upstream: Tensor, value: Tensor) -> Gradients:
             return [where_above(value, 0, upstream)]
 
-        value = torch.where(x < 0, 0, x)
+        is_exact = ZERO_KEEPS_ITS_SIGN and x.is_cpu
+        value = prims.stock(torch.relu, x) if is_exact else torch.where(x < 0, 0, x)
         return Result(value, backward, (value,), stand_in=lambda value: value)
 
     def adjust_upstream(self, call: Call) -> Callable[[Tensor], Tensor]:

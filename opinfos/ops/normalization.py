@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import refs
-from ...refs.compat.probe import group_norm_takes_empty_groups
 from ..differences import known
 from ..edges import ANY, Edge, Inputs, where
 from ..oracles import Rows, Rowwise, Scale, Situation
@@ -245,6 +244,14 @@ def _rms_samples(draw: Draws) -> Iterator[Sample]:
     yield Sample("mixed dtypes", (ordinary((2, 3)), (3,), ordinary((3,), dtype=_wide(draw))))
 
 
+def _takes_empty_groups() -> bool:
+    try:
+        refs.group_norm(torch.empty(1, 1, 0), 1)
+    except RuntimeError:
+        return False
+    return True
+
+
 def _channel_samples(*between: Any, after: tuple[Any, ...] = ()) -> Callable[[Draws], Any]:
     """For an op that is called as `op(x, *between, weight, bias, *after)`."""
 
@@ -256,7 +263,7 @@ def _channel_samples(*between: Any, after: tuple[Any, ...] = ()) -> Callable[[Dr
         yield Sample("ordinary", call((2, 2, 3), weight, bias))
         yield Sample("non-contiguous", call((1, 4, 2, 2), None, None), [draws.channels_last])
         yield Sample("broadcast", call((2, 2, 3), weight, None), [draws.expanded])
-        has_no_empty_rows = len(between) == 1 and not group_norm_takes_empty_groups()
+        has_no_empty_rows = len(between) == 1 and not _takes_empty_groups()
         yield Sample("empty", call((0, 2, 3) if has_no_empty_rows else (2, 2, 0), None, None))
         yield Sample("mixed dtypes", call((1, 2, 4), *wide))
         if between == (None, None):

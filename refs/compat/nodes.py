@@ -245,27 +245,6 @@ def is_input(node: Node) -> bool:
     return node is None or not node.next_functions
 
 
-def may_be_hinge(x: Tensor) -> bool:
-    """Whether a constant was added to it in its last few sums, moves and products."""
-    steps = [x.grad_fn]
-    for _ in range(4):
-        earlier: list[Node] = []
-        for node in steps:
-            if node is not None and _is_affine(node.__class__):
-                children = [child for child, _ in node.next_functions if child is not None]
-                if len(children) == 1 and is_a(node, "add", "sub", "rsub"):
-                    return True
-                earlier += children[:2]
-        if not (steps := earlier):
-            break
-    return False
-
-
-@functools.lru_cache(maxsize=2048)
-def _is_affine(node_class: type) -> bool:
-    return kind_of(node_class) in (Kind.SUM, Kind.MOVE) or op_of(node_class) in ("mul", "div")
-
-
 def upstream_of(node: Node, value: float) -> list[Tensor]:
     """An upstream gradient for `node` that is `value` throughout."""
     return [
@@ -295,21 +274,26 @@ class QuietMode(TorchDispatchMode):
         return False  # Otherwise torch imports Dynamo here.
 
 
-class _FirstClone(QuietMode):
-    found: Tensor | None = None
+_WITH_CORNERS = {f"{name}_backward" for name in ("threshold", "hardtanh", "hardsigmoid")}
+
+
+class _OnView(QuietMode):
+    first_clone: Tensor | None = None
+    has_corners = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if self.found is None and op is torch.ops.aten.clone.default:
-            self.found = result
+        if self.first_clone is None and op is torch.ops.aten.clone.default:
+            self.first_clone = result
+        self.has_corners |= op.overloadpacket.__name__ in _WITH_CORNERS
         return result
 
 
-def run_on_view(node: Node, upstream: Gradients) -> tuple[Gradients | None, Tensor | None]:
-    """`unsummed_gradients`, and the view's part of the upstream gradient, which the node copies."""
-    with _FirstClone() as mode:  # type: ignore[no-untyped-call]
+def run_on_view(node: Node, upstream: Gradients) -> tuple[Gradients | None, Tensor | None, bool]:
+    """`unsummed_gradients`, the view's part of the upstream, and whether it is a `relu` or such."""
+    with _OnView() as mode:  # type: ignore[no-untyped-call]
         try:
-            return unsummed_gradients(node, upstream), mode.found
+            return unsummed_gradients(node, upstream), mode.first_clone, mode.has_corners
         except checkpoint.CheckpointError:
             # Up to torch 2.13, what this node has saved is out of reach, and is freed once read.
-            return None, mode.found
+            return None, mode.first_clone, mode.has_corners

@@ -25,10 +25,11 @@ import torch
 from torch import Tensor
 
 from ..compat.engine import is_tracing
-from ..compat.nodes import growth_of, may_be_hinge
+from ..compat.nodes import growth_of
 from ..compat.tracing import constant_when_compiled, whole_for_our_backends
 from ..semantics import STABLE, Semantics, require_semantics
 from ..zeros import calls, passes
+from ..zeros.hinges import may_be_hinge
 from ..zeros.marks import Mask, ties_among
 from . import outputs
 from .arguments import as_operand, require_dtype, require_tensor

@@ -10,6 +10,7 @@ from ..compat import nodes, operands
 from ..compat.dtensors import is_partial
 from ..compat.nodes import Node
 from ..compat.tensors import is_ordinary
+from .hinges import misses_corner
 from .marks import Marks, Mask, both, fits, in_use, onto, settled, ties_among, without
 from .repairs import Found, Visit, seed, summed
 
@@ -33,7 +34,8 @@ def of_selection(visit: Visit) -> Found:
     found, used = as_it_runs(visit), visit.marks[0].used
     # An element that lies on a bound is not dropped for every nearby value, whatever torch passes.
     hides_bounds = nodes.is_python(visit.node) and nodes.is_a(visit.node, "hardtanh")
-    if 0 in found and (hides_bounds or nodes.is_a(visit.node, "relu")):
+    hides_bounds |= nodes.is_a(visit.node, "relu") and not misses_corner(visit.node)
+    if 0 in found and hides_bounds:
         found[0] = found[0]._replace(used=used)
     for x, bound in operands.bounds(visit.node) if 0 in found else ():
         found[0] = found[0].joined(in_use(onto(both(used, settled(x == bound)), x.shape)))
@@ -88,7 +90,7 @@ def of_view(visit: Visit) -> Found:
         visit.is_stuck = visit.cures and used is not True and visit.may_hold_nan
         return {}
     with torch.no_grad():
-        spread, part = nodes.run_on_view(visit.node, [seed(upstream, used, math.nan)])
+        spread, part, has_corners = nodes.run_on_view(visit.node, [seed(upstream, used, math.nan)])
     singular = unsummed = None
     if visit.may_hold_nan and spread is not None:
         singular, unsummed = visit.probe([False]), visit.again(upstream)
@@ -101,6 +103,8 @@ def of_view(visit: Visit) -> Found:
         if spread is not None:
             reached = without(spread[place] != 0, singular is not None and idle)
             found[place] = in_use(onto(reached, gradient.shape))
+            if has_corners:
+                found[place] = found[place]._replace(used=used)
         if visit.may_hold_nan:
             visit.gradients[place] = summed(visit.clear(terms, idle), gradient)
     return found

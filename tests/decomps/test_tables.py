@@ -5,7 +5,17 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, each_spec, first_call, has_entry, inf, nan, of_tensors, through_table
+from support import (
+    ALL_PRIMITIVES,
+    ROOT,
+    each_spec,
+    first_call,
+    has_entry,
+    inf,
+    nan,
+    of_tensors,
+    through_table,
+)
 from torch._dynamo.testing import CompileCounter
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -14,7 +24,6 @@ from dev.pages import primitives as primitives_page
 from primrefs import decomps, refs
 from primrefs.decomps.table.catalog import select
 from primrefs.opinfos.ops import SPECS
-from primrefs.refs.prims import ALL_PRIMITIVES
 from primrefs.tools.checking.judging import significant_strides
 
 aten = torch.ops.aten

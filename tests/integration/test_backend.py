@@ -24,11 +24,11 @@ from edge_program import (
     our_ops_in,
     values_and_gradients,
 )
+from support import ALL_PRIMITIVES
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from primrefs import decomps, refs
-from primrefs.refs.prims import ALL_PRIMITIVES
 from primrefs.refs.registry import OPS
 
 aten = torch.ops.aten

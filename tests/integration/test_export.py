@@ -17,10 +17,10 @@ from edge_program import (
     ops_in,
     our_ops_in,
 )
+from support import ALL_PRIMITIVES
 from torch.export import Dim, export
 
 from primrefs import decomps, refs
-from primrefs.refs.prims import ALL_PRIMITIVES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 

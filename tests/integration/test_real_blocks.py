@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from edge_program import ops_in
+from support import ALL_PRIMITIVES
 from torch import nn
 from torch._functorch.aot_autograd import aot_module
 from torch.testing import assert_close
 
 from primrefs import decomps
-from primrefs.refs.prims import ALL_PRIMITIVES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 

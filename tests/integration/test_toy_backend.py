@@ -1,9 +1,9 @@
 import pytest
 import torch
 from edge_program import RefProgram, StockProgram, assert_same_results, values_and_gradients
+from support import ALL_PRIMITIVES
 
 from primrefs import refs
-from primrefs.refs.prims import ALL_PRIMITIVES
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from support import inf, nan, off_cpu
+from support import ALL_PRIMITIVES, inf, nan, off_cpu
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from primrefs import decomps, refs
-from primrefs.refs.prims import ALL_PRIMITIVES
 
 aten = torch.ops.aten
 stock = F.scaled_dot_product_attention
