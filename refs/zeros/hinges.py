@@ -38,11 +38,12 @@ def _is_affine(node_class: type) -> bool:
 
 def note_no_zeros(x: Tensor) -> bool:
     """Whether it surely holds none. If so, `misses_corner` will know."""
+    node: Node = x.grad_fn
     # An op in place on a view gets another graph, and would lose the note.
-    if x.grad_fn is None or is_view(x) or not (is_cheap_to_read(x) and x.numel()):
+    if node is None or is_view(x) or not (is_cheap_to_read(x) and x.numel()):
         return False
     has_none = x.detach().abs().amin().item() > 0
-    x.grad_fn.metadata[_NO_ZEROS, x.output_nr] = has_none
+    node.metadata[_NO_ZEROS, x.output_nr] = has_none
     return has_none
 
 
