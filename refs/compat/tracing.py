@@ -41,6 +41,13 @@ def _has_static_value(number: float) -> bool:
     return has_static_value(number)
 
 
+def larger(size: int, other: int) -> int:
+    """Adds no guard. In torch 2.11 Dynamo refuses `sym_max` of two static sizes."""
+    if torch.compiler.is_dynamo_compiling():
+        return max(size, other)
+    return cast(int, torch.sym_max(size, other))
+
+
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes holds for certain. Adds no guard to a traced graph."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.tracing import holds, is_view, known
+from ..compat.tracing import holds, is_view, known, larger
 from .arguments import require_tensor
 from .promotion import kind
 
@@ -87,7 +87,7 @@ def _is_row_major(x: Tensor) -> bool:
     for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
         if not (known(size == 1) or known(stride == expected)):
             return False
-        expected = expected * torch.sym_max(size, 1) if not known(size >= 1) else expected * size
+        expected = expected * larger(size, 1) if not known(size >= 1) else expected * size
     return True
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import prims
 from ..compat import probe
-from ..compat.tracing import holds, known, require
+from ..compat.tracing import holds, known, larger, require
 from ..core import Call, composed, quirk
 from ..core.arguments import as_real_number
 from ..core.outputs import contiguous, strided_like
@@ -123,7 +123,7 @@ def _kept(mask: Tensor, x: Tensor) -> Tensor:
 
 
 def factor(query: Tensor, scale: float | None) -> Tensor:
-    return scalar_like(torch.sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale, query)
+    return scalar_like(larger(query.shape[-1], 1) ** -0.5 if scale is None else scale, query)
 
 
 def attend(operands: Operands, dropout: float, scale: float | None, semantics: Semantics) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import prims
 from ..compat.dtensors import replicated_beside
-from ..compat.tracing import is_transformed, known, require
+from ..compat.tracing import is_transformed, known, larger, require
 from ..core import Call, composed, mixing, quirk, variant
 from ..core.arguments import as_real_number, require_dtype, wrap_dim
 from ..core.outputs import unviewed
@@ -118,7 +118,7 @@ def distances(
 
 
 def count_of_differences(x1: Tensor, x2: Tensor) -> int:
-    return math.prod([torch.sym_max(m, n) for m, n in zip(x1.shape, x2.shape, strict=True)])
+    return math.prod([larger(m, n) for m, n in zip(x1.shape, x2.shape, strict=True)])
 
 
 def most_differences() -> int:

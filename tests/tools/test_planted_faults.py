@@ -107,6 +107,8 @@ def _is_special(op, args):
     """Whether float64 would change more than the roundings: promotion, or the dtype's limits."""
     tensors = [x for x in args if torch.is_tensor(x)]
     plain = all(x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+    if "logit" in str(op) and (args[0].reciprocal() == -torch.inf).any():
+        return True  # The slope at -0 is -inf in aten's vector loop, whose length is the dtype's.
     return not plain or len(tensors) < len(args) or "nan_to_num" in str(op)
 
 
