@@ -83,7 +83,10 @@ OPS = [
         Rowwise(_gated, "one", _pairs, _scale),
         ulp=(4, 6, 10),
         samples=_samples,
-        of_rows=lambda x: (torch.cat([x, x[..., 1:], x[..., :1]], -1), -1),
+        of_rows=lambda x: (
+            torch.cat([x, x.narrow(-1, 1, x.shape[-1] - 1), x.narrow(-1, 0, 1)], -1),
+            -1,
+        ),
         edges=[
             where("a or b is NaN", lambda x: x.isnan().any(-1), [nan, 1]).gives(nan, ANY),
             where("a is infinite", lambda x: x[:, 0].isinf(), [inf, inf, 1, -inf]).gives(
