@@ -14,6 +14,7 @@ from ...refs.compat.tracing import is_symbolic
 from ...refs.core import loss, mixing
 from ...refs.core.evaluators import Evaluator
 from ...refs.core.rowwise import vectorwise
+from ...refs.ops.exponentials import expm1, tanh
 from ...refs.semantics import Semantics
 from ..choices import Choice
 from ..compat.compilers import allowing_retained_graphs, inputs_with_history, sound_caches
@@ -89,6 +90,8 @@ class Plan:
         op = overload.entry.op
         if _is_noise(overload):
             return not self.profile
+        if op in (expm1, tanh):
+            return True  # torch's formula cancels the result with 1, and magnifies our roundings.
         if op is not None and isinstance(op.signature, vectorwise):
             return True  # torch's formula is 0 / 0 at a tiny norm that aten would round to 0.
         if op is not None and isinstance(op.signature, (loss, mixing)):

@@ -250,3 +250,13 @@ def test_bad_arguments_are_named():
     backend = decomps.backend(Recorder())
     with pytest.raises(Exception, match=r"takes no options.*compiler, semantics, ops"):
         torch.compile(lambda x: x + 1, backend=backend, options={"a": 1})(torch.ones(1))
+
+
+@pytest.mark.parametrize("function", [torch.tanh, torch.expm1], ids=["tanh", "expm1"])
+def test_under_aten_a_gradient_does_not_magnify_the_roundings_of_our_value(function):
+    torch.compiler.reset()
+    backend = decomps.backend(lambda graph, inputs: graph, ops="all", semantics=refs.ATEN)
+    x = torch.linspace(-6, 6, 101, requires_grad=True)
+    (got,) = torch.autograd.grad(torch.compile(function, backend=backend)(x).sum(), x)
+    (exact,) = torch.autograd.grad(function(x.double()).sum(), x)
+    torch.testing.assert_close(got, exact, rtol=1e-6, atol=0)
