@@ -18,7 +18,7 @@ ROUTES := route-aten route-stable route-export route-onnx
 .PHONY: $(ROUTES)
 check-routes: $(ROUTES)
 route-aten route-stable: route-%: $(INSTALLED)
-	$(BACKEND) --target tests/routes/backend.py:$* --semantics $*
+	$(BACKEND) --target tests/routes/backend.py:$* --semantics $* --known tests/routes/backend.toml
 route-export: $(INSTALLED)
 	$(ROUTE) --target export:primrefs --known tests/routes/export.toml
 route-onnx: $(INSTALLED)
